@@ -1,0 +1,1 @@
+"""The backends, each a folder behind one protocol."""

@@ -1,0 +1,123 @@
+"""What the runtime asks of a backend.
+
+The runtime offers each node to `lower`. It groups neighbouring nodes that went to one backend into a segment, and
+has the backend `build` that. Within a segment the backend is free to fuse nodes and to store tensors as it likes.
+Between segments, tensors are NumPy arrays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from numpy.typing import NDArray
+
+from ulna.ir.graph import Node, Tensor
+from ulna.ir.limits import Limits
+from ulna.ir.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user asked of the backends. `progress` is told how many kernels are compiled, and of how many."""
+
+    threads: int = 1
+    optimize: bool = True
+    limits: Limits = field(default_factory=Limits)
+    progress: Callable[[int, int], None] | None = None
+
+
+class Declined(NamedTuple):
+    """Why a backend does not take a node."""
+
+    reason: str
+
+
+@dataclass(eq=False)
+class Segment:
+    """Nodes that run together, each with what `lower` returned for it.
+
+    `inputs` leaves out constants. `outputs` are distinct, and each comes from one of the nodes.
+    """
+
+    nodes: list[Node]
+    lowered: list[Any]
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+class Work(NamedTuple):
+    """One kernel call, for reports. `arithmetic` is the type that it multiplies, such as "float32" or "int8"."""
+
+    kernel: str
+    backend: str
+    origins: tuple[str, ...]
+    multiply_adds: int = 0
+    bytes_moved: int = 0
+    arithmetic: str = ""
+
+
+class Timing(NamedTuple):
+    """The time that one thread spent on a call, in nanoseconds of `time.monotonic_ns`. Thread 0 is the caller."""
+
+    work: Work
+    start: int
+    end: int
+    thread: int = 0
+
+
+class Allocation(NamedTuple):
+    """A piece of working memory, and the indices of the first and the last call that use it."""
+
+    name: str
+    offset: int
+    size: int
+    first: int
+    last: int
+
+
+class Outline(NamedTuple):
+    """What a segment does for given sizes. `notes` explain fusions that were declined."""
+
+    calls: list[Work]
+    memory: list[Allocation]
+    notes: list[str]
+
+
+class Runner(Protocol):
+    """A segment with working memory of its own. One thread uses it at a time."""
+
+    def run(
+        self,
+        inputs: Sequence[NDArray],
+        sizes: Sizes,
+        out: Sequence[NDArray | None] | None = None,
+        trace: list[Timing] | None = None,
+    ) -> list[NDArray]:
+        """Returns C-contiguous arrays that the caller owns, and leaves the inputs alone.
+
+        The inputs have the right types and shapes, but any strides. An array in `out` is aligned and C-contiguous,
+        overlaps no input, and may be written and returned in place of a new one.
+        """
+
+
+class Executable(Protocol):
+    """A segment's code and weights, which its runners share."""
+
+    def compile(self) -> None:
+        """Does the slow work. It is called once, before the first `runner`."""
+
+    def runner(self) -> Runner: ...
+
+    def outline(self, sizes: Sizes) -> Outline:
+        """Needs no `compile`."""
+
+
+class Backend(Protocol):
+    name: str
+
+    def lower(self, node: Node) -> Any:
+        """Whatever `build` needs for this node, or `Declined`."""
+
+    def build(self, segment: Segment) -> Executable: ...

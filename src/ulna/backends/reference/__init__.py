@@ -1,0 +1,111 @@
+"""The reference backend: each operator's own meaning, in NumPy."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.backends.protocol import Allocation, Outline, Segment, Settings, Timing, Work
+from ulna.errors import InputError
+from ulna.ir.graph import Node, Tensor
+from ulna.ir.limits import check_limit
+from ulna.ir.op import evaluate_all
+from ulna.ir.sizes import Dim, Size, Sizes, substitute
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def lower(self, node: Node) -> Node:
+        return node
+
+    def build(self, segment: Segment) -> _Interpreter:
+        return _Interpreter(segment, self._settings)
+
+
+class _Interpreter:
+    """Keeps nothing between runs, so it is its own runner."""
+
+    def __init__(self, segment: Segment, settings: Settings) -> None:
+        self._segment = segment
+        self._limits = settings.limits
+        self._last_use = {t: index for index, node in enumerate(segment.nodes) for t in (*node.outputs, *node.inputs)}
+        self._last_use |= dict.fromkeys(segment.outputs, len(segment.nodes))
+        self._checked: tuple[int, ...] | None = None
+
+    def compile(self) -> None:
+        """There is nothing to compile."""
+
+    def runner(self) -> _Interpreter:
+        return self
+
+    def run(
+        self,
+        inputs: Sequence[NDArray],
+        sizes: Sizes,
+        out: Sequence[NDArray | None] | None = None,
+        trace: list[Timing] | None = None,
+    ) -> list[NDArray]:
+        self._check_memory(sizes)
+        values = dict(zip(self._segment.inputs, inputs))
+        for index, node in enumerate(self._segment.nodes):
+            start = time.monotonic_ns()
+            values.update(zip(node.outputs, _evaluate(node, values, sizes)))
+            if trace is not None:
+                trace.append(Timing(_work(node, sizes), start, time.monotonic_ns()))
+            for tensor in node.inputs:
+                if self._last_use[tensor] == index:
+                    values.pop(tensor, None)
+        # An operator may return a view of an input or of a constant, which the caller must not be handed.
+        return [np.array(values[tensor], order="C") for tensor in self._segment.outputs]
+
+    def _check_memory(self, sizes: Sizes) -> None:
+        if self._checked != sizes.key:
+            peak = max((piece.offset + piece.size for piece in self._allocations(sizes)), default=0)
+            check_limit(self._limits, "memory", peak, "the working memory in bytes")
+            self._checked = sizes.key
+
+    def _allocations(self, sizes: Sizes) -> list[Allocation]:
+        """NumPy allocates as it goes, so an offset here is just the bytes that are live beside a tensor."""
+        pieces: list[Allocation] = []
+        live = 0
+        freed: dict[int, int] = {}
+        for index, node in enumerate(self._segment.nodes):
+            for tensor in node.outputs:
+                size, last = _known(tensor.type.nbytes, sizes), self._last_use[tensor]
+                pieces.append(Allocation(tensor.name, live, size, index, last))
+                live += size
+                freed[last] = freed.get(last, 0) + size
+            live -= freed.pop(index, 0)
+        return pieces
+
+    def outline(self, sizes: Sizes) -> Outline:
+        return Outline([_work(node, sizes) for node in self._segment.nodes], self._allocations(sizes), [])
+
+
+def _evaluate(node: Node, values: dict[Tensor, NDArray], sizes: Sizes) -> list[NDArray]:
+    inputs = [values[tensor] if tensor.value is None else tensor.value for tensor in node.inputs]
+    types = [tensor.type.with_shape(array.shape) for tensor, array in zip(node.inputs, inputs)]
+    op = substitute(node.op, Dim, lambda size: size if size in node.op.measured else sizes[size])
+    try:
+        return evaluate_all(op, types, inputs)
+    except InputError as error:
+        raise InputError(f"node {node}: {error}") from error.__cause__
+
+
+def _known(size: Size, sizes: Sizes) -> int:
+    """A size that the node itself measures counts as 0."""
+    return sizes[size] if sizes.knows(size) else 0
+
+
+def _work(node: Node, sizes: Sizes) -> Work:
+    multiply_adds = node.op.multiply_adds(node.input_types, [tensor.type for tensor in node.outputs])
+    moved = sum(_known(tensor.type.nbytes, sizes) for tensor in (*node.inputs, *node.outputs))
+    arithmetic = str(node.inputs[0].dtype) if multiply_adds != 0 else ""
+    return Work(node.op.title, "reference", node.origins, _known(multiply_adds, sizes), moved, arithmetic)

@@ -1,0 +1,1 @@
+"""Generates LLVM IR for kernels from their specs. It knows nothing of graphs."""

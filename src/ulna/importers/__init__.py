@@ -1,0 +1,1 @@
+"""Reads model files into the one vocabulary of operators. Nothing past this package knows a file's format."""

@@ -1,0 +1,1 @@
+"""The intermediate representation: sizes, types, quantization and the graph."""

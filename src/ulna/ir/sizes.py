@@ -1,0 +1,358 @@
+"""Free dimensions, as polynomials over sizes that are known only at run time.
+
+A `Dim` takes part in arithmetic like an `int`, so code written for fixed shapes mostly serves free ones too.
+Where it cannot, there are two ways out, and both end in preparing the model again with fixed shapes:
+
+- A question that the bounds of a `Dim` do not answer (`if size > 4`, `range(size)`) raises `NeedsShapes`.
+- `require_equal` and `require_at_least` assume the best and leave a guard, checked for each new shape.
+
+`==` compares formulas, so `size == 1` is false for a free size even though it may turn out to be 1.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from ulna.errors import ModelError
+
+LARGEST_SIZE = 2**31 - 1
+
+Size: TypeAlias = "int | Dim"
+Shape: TypeAlias = "tuple[int | Dim, ...]"
+_Monomial: TypeAlias = tuple[int, ...]  # sorted indices of atoms; () is the constant term
+_T = TypeVar("_T")
+
+
+class NeedsShapes(Exception):
+    """This step cannot be taken while a size is free."""
+
+
+class GuardFailed(Exception):
+    """The sizes of a run break an assumption that was made while they were free."""
+
+
+class _Atom(NamedTuple):
+    """What a polynomial cannot look into: a symbol, a quotient, a minimum or a maximum."""
+
+    kind: str
+    operands: tuple[Any, ...]
+    low: int
+    high: int
+    symbols: frozenset[int]
+
+
+class SizeSpace:
+    """The free sizes of one graph, and what has been assumed about them."""
+
+    def __init__(self) -> None:
+        self.atoms: list[_Atom] = []
+        self.zero_guards: dict[Dim, str] = {}
+        self.sign_guards: dict[Dim, str] = {}
+        self._derived: dict[tuple[str, Size, Size], Dim] = {}
+
+    def symbol(self, name: str, least: int = 1) -> Dim:
+        """Makes a new free size. The name is only a label."""
+        size = self._add(_Atom("symbol", (name,), least, LARGEST_SIZE, frozenset([len(self.atoms)])))
+        self.sign_guards[size - least] = f"{name} must be at least {least}"  # type: ignore[index]
+        self.sign_guards[LARGEST_SIZE - size] = f"{name} is too large"  # type: ignore[index]
+        return size
+
+    def derive(self, kind: str, left: Size, right: Size, low: int, high: int) -> Dim:
+        key = (kind, left, right)
+        if key not in self._derived:
+            self._derived[key] = self._add(_Atom(kind, (left, right), low, high, symbols_of((left, right))))
+        return self._derived[key]
+
+    def _add(self, atom: _Atom) -> Dim:
+        self.atoms.append(atom)
+        return Dim(self, (((len(self.atoms) - 1,), 1),))
+
+
+class Dim:
+    """A size that is known only at run time."""
+
+    __slots__ = ("_hash", "space", "terms")
+
+    def __init__(self, space: SizeSpace, terms: tuple[tuple[_Monomial, int], ...]) -> None:
+        self.space = space
+        self.terms = terms
+        self._hash = hash(terms)
+
+    @property
+    def is_symbol(self) -> bool:
+        atom = self._sole_atom()
+        return atom is not None and atom.kind == "symbol"
+
+    def _sole_atom(self) -> _Atom | None:
+        (monomial, factor), *rest = self.terms
+        return self.space.atoms[monomial[0]] if not rest and factor == 1 and len(monomial) == 1 else None
+
+    def _sum(self, terms: Iterable[tuple[_Monomial, int]]) -> Size:
+        total: dict[_Monomial, int] = {}
+        for monomial, factor in terms:
+            total[monomial] = total.get(monomial, 0) + factor
+        kept = sorted(term for term in total.items() if term[1])
+        if not kept or not kept[-1][0]:
+            return total.get((), 0)
+        if len(kept) > 256 or max(len(monomial) for monomial, _ in kept) > 32:
+            raise NeedsShapes("a free size has too long a formula")
+        return Dim(self.space, tuple(kept))
+
+    def __add__(self, other: Size) -> Size:
+        return self._sum(self.terms + _terms(other))
+
+    def __mul__(self, other: Size) -> Size:
+        return self._sum((tuple(sorted(m + n)), f * g) for m, f in self.terms for n, g in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: int) -> Size:
+        return -self + other
+
+    def __floordiv__(self, divisor: Size) -> Size:
+        if isinstance(divisor, Dim):
+            exact = exact_quotient(self, divisor)
+            return _quotient(self.space, self, divisor) if exact is None else exact
+        divisor = int(divisor)
+        if divisor <= 0:
+            raise NeedsShapes(f"{self} is divided by {divisor}")
+        whole = self._sum((m, f // divisor) for m, f in self.terms if not m or f % divisor == 0)
+        rest = self - whole * divisor
+        return whole + _quotient(self.space, rest, divisor) if isinstance(rest, Dim) else whole
+
+    def __rfloordiv__(self, dividend: int) -> Size:
+        return _quotient(self.space, int(dividend), self)
+
+    def __mod__(self, divisor: Size) -> Size:
+        return self - self // divisor * divisor
+
+    def __rmod__(self, dividend: int) -> Size:
+        return dividend - dividend // self * self
+
+    def __ge__(self, other: Size) -> bool:
+        low, high = bounds(self - other)
+        if low < 0 <= high:
+            raise NeedsShapes(f"{self} is compared with {other}")
+        return low >= 0
+
+    def __gt__(self, other: Size) -> bool:
+        return self >= other + 1
+
+    def __le__(self, other: Size) -> bool:
+        return not self > other
+
+    def __lt__(self, other: Size) -> bool:
+        return not self >= other
+
+    def __bool__(self) -> bool:
+        return self > 0 or self < 0
+
+    def __index__(self) -> int:
+        raise NeedsShapes(f"the value of {self} is needed")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dim) and self.terms == other.terms and self.space is other.space
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        def product(monomial: _Monomial, factor: int) -> str:
+            parts = [_atom_text(self.space.atoms[index]) for index in monomial]
+            return "*".join(parts if factor == 1 and parts else [str(factor), *parts])
+
+        return "+".join(product(*term) for term in reversed(self.terms)).replace("+-", "-")
+
+
+def _atom_text(atom: _Atom) -> str:
+    if atom.kind == "symbol":
+        return atom.operands[0]
+    left, right = (repr(operand)[:80] for operand in atom.operands)
+    return f"({left})//{right}" if atom.kind == "quotient" else f"{atom.kind}({left},{right})"
+
+
+def _terms(size: Size) -> tuple[tuple[_Monomial, int], ...]:
+    return size.terms if isinstance(size, Dim) else (((), int(size)),)
+
+
+def _quotient(space: SizeSpace, dividend: Size, divisor: Size) -> Size:
+    require_at_least(divisor, 1, "a divisor")
+    low, high = bounds(dividend)
+    least, most = max(bounds(divisor)[0], 1), max(bounds(divisor)[1], 1)
+    low, high = min(low // least, low // most), max(high // least, high // most)
+    return low if low == high else space.derive("quotient", dividend, divisor, low, high)
+
+
+def exact_quotient(dividend: Size, divisor: Size) -> Size | None:
+    """Divides where the formulas alone show that nothing is left over."""
+    if divisor == 0:
+        return None
+    if not isinstance(dividend, Dim):
+        return None if isinstance(divisor, Dim) or dividend % divisor else dividend // divisor
+    quotient: Size = 0
+    rest: Size = dividend
+    lead, lead_factor = max(_terms(divisor), key=_degree)
+    while rest != 0:
+        monomial, factor = max(_terms(rest), key=_degree)
+        if factor % lead_factor or any(monomial.count(atom) < lead.count(atom) for atom in lead):
+            return None
+        left = list(monomial)
+        for atom in lead:
+            left.remove(atom)
+        term = dividend._sum([(tuple(left), factor // lead_factor)])
+        quotient, rest = quotient + term, rest - term * divisor
+    return quotient
+
+
+def _degree(term: tuple[_Monomial, int]) -> tuple[int, _Monomial]:
+    return len(term[0]), term[0]
+
+
+def bounds(size: Size) -> tuple[int, int]:
+    """The least and the greatest value that a size can take."""
+    if not isinstance(size, Dim):
+        return size, size
+    low = high = 0
+    for monomial, factor in size.terms:
+        ends = [factor]
+        for index in monomial:
+            atom = size.space.atoms[index]
+            ends = [end * limit for end in (min(ends), max(ends)) for limit in (atom.low, atom.high)]
+        low, high = low + min(ends), high + max(ends)
+    return low, high
+
+
+def smaller(left: Size, right: Size) -> Size:
+    """`min` that also serves free sizes."""
+    return _extreme("min", left, right)
+
+
+def larger(left: Size, right: Size) -> Size:
+    """`max` that also serves free sizes."""
+    return _extreme("max", left, right)
+
+
+def _extreme(kind: str, left: Size, right: Size) -> Size:
+    difference = left - right
+    low, high = bounds(difference)
+    if not isinstance(difference, Dim) or low >= 0 or high <= 0:
+        return left if (low >= 0) == (kind == "max") else right
+    choose = min if kind == "min" else max
+    return difference.space.derive(kind, left, right, *map(choose, bounds(left), bounds(right)))
+
+
+def ceil_div(size: Size, divisor: Size) -> Size:
+    return (size + divisor - 1) // divisor
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return math.prod(sizes)
+
+
+def fixed(shape: Iterable[Size]) -> tuple[int, ...]:
+    """A shape as plain integers. Raises `NeedsShapes` if it has a free size."""
+    return tuple(int(size) for size in shape)
+
+
+def is_fixed(shape: Iterable[Size]) -> bool:
+    return not any(isinstance(size, Dim) for size in shape)
+
+
+def require_equal(left: Size, right: Size, what: str) -> Size:
+    """Checks that two sizes are equal, now or for each run, and returns the simpler of them."""
+    difference = left - right
+    if isinstance(difference, Dim):
+        difference.space.zero_guards.setdefault(difference, f"{what} differ")
+    elif difference:
+        raise ModelError(f"{what} differ: {left} and {right}")
+    return right if isinstance(left, Dim) and not isinstance(right, Dim) else left
+
+
+def require_at_least(size: Size, least: Size, what: str) -> Size:
+    """Checks a lower bound, now or for each run, and returns `size`."""
+    difference = size - least
+    if bounds(difference)[0] < 0:
+        if not isinstance(difference, Dim):
+            raise ModelError(f"{what} is {size}, but must be at least {least}")
+        difference.space.sign_guards.setdefault(difference, f"{what} must be at least {least}")
+    return size
+
+
+def symbols_of(sizes: Iterable[Size]) -> frozenset[int]:
+    """Identifies the symbols that these sizes depend on."""
+    return frozenset().union(
+        *(size.space.atoms[i].symbols for size in sizes if isinstance(size, Dim) for m, _ in size.terms for i in m)
+    )
+
+
+def substitute(value: _T, kinds: type | tuple[type, ...], replace: Callable[[Any], Any]) -> _T:
+    """Copies nested tuples and frozen dataclasses, passing every instance of `kinds` through `replace`."""
+    if isinstance(value, kinds):
+        return replace(value)
+    if type(value) is tuple:
+        return tuple([substitute(item, kinds, replace) for item in value])  # type: ignore[return-value, attr-defined]
+    parameters = getattr(value, "__dataclass_params__", None)
+    if parameters is None or not parameters.frozen or getattr(value, "holds_no_sizes", False):
+        return value
+    names = [field.name for field in dataclasses.fields(value)]  # type: ignore[arg-type]
+    return type(value)(**{name: substitute(getattr(value, name), kinds, replace) for name in names})
+
+
+class Sizes:
+    """The values of a graph's symbols in one run. Indexing evaluates a size."""
+
+    def __init__(self, space: SizeSpace, symbols: Mapping[int, int] | None = None) -> None:
+        self.space = space
+        self._symbols = dict(symbols or {})
+        self._atoms = dict(self._symbols)
+        self.key = tuple(self._symbols.values())
+
+    def extended(self, values: Mapping[Dim, int]) -> Sizes:
+        """Adds symbols, and checks each guard that can now be checked. Raises `GuardFailed`."""
+        added = {symbol.terms[0][0][0]: value for symbol, value in values.items()}
+        sizes = Sizes(self.space, self._symbols | added)
+        for guards, holds in ((self.space.sign_guards, (0).__le__), (self.space.zero_guards, (0).__eq__)):
+            for size, message in guards.items():
+                symbols = symbols_of([size])
+                if symbols <= sizes._symbols.keys() and not symbols.isdisjoint(added) and not holds(sizes[size]):
+                    raise GuardFailed(message)
+        return sizes
+
+    def knows(self, size: Size) -> bool:
+        return symbols_of([size]) <= self._symbols.keys()
+
+    def __getitem__(self, size: Size) -> int:
+        if not isinstance(size, Dim):
+            return size
+        total = 0
+        for monomial, factor in size.terms:
+            for index in monomial:
+                factor *= self._atoms[index] if index in self._atoms else self._derive(index)
+            total += factor
+        return total
+
+    def _derive(self, index: int) -> int:
+        atom = self.space.atoms[index]
+        left, right = (self[operand] for operand in atom.operands)
+        if atom.kind == "quotient" and right < 1:
+            raise GuardFailed("a divisor must be at least 1")
+        value = left // right if atom.kind == "quotient" else (min if atom.kind == "min" else max)(left, right)
+        self._atoms[index] = value
+        return value
+
+    def shape(self, shape: Shape) -> tuple[int, ...]:
+        return tuple([self[size] for size in shape])
+
+    def fix(self, value: _T) -> _T:
+        """An operator or a type with its free sizes filled in."""
+        return substitute(value, Dim, self.__getitem__) if self._symbols else value

@@ -1,0 +1,1 @@
+"""Turns LLVM IR into running code: compile workers, the cache, loading, and the thread pool."""

@@ -1,0 +1,154 @@
+"""Operators that trade space for batch or depth, spelled in the vocabulary. Tensors are [batch, *space, ...]."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ulna.ir.graph import Tensor
+from ulna.ir.op import check
+from ulna.ir.quantization import Encoding
+from ulna.ir.sizes import Shape, Size, ceil_div, fixed, larger, product, require_at_least, require_equal
+from ulna.ops.compose import broadcast, expand_axes, pad, reshape, reverse, transpose, view
+from ulna.ops.conversion import Reinterpret
+from ulna.ops.emitter import Emitter
+from ulna.ops.products import Conv
+from ulna.ops.window import Window
+
+Margins = Sequence[tuple[Size, Size]]
+
+
+def _interleave(first: Sequence[Size], second: Sequence[Size]) -> list[Size]:
+    return [item for pair in zip(first, second) for item in pair]
+
+
+def _divide(size: Size, divisor: Size, what: str) -> Size:
+    require_equal(size % divisor, 0, f"the remainder of {what} ({size}) over the block ({divisor}) and zero")
+    return size // divisor
+
+
+def _check_block(x: Tensor, block: Sequence[int], margins: Margins | None = None) -> None:
+    check(0 < len(block) < x.rank and min(block) >= 1, f"the block {list(block)} does not fit {x.type}")
+    check(margins is None or len(margins) == len(block), "each axis of the block needs one pair of margins")
+
+
+def batch_to_space(emit: Emitter, x: Tensor, block: Sequence[int], crops: Margins) -> Tensor:
+    """Input batch `i` goes to output batch `i % batches`, at the offset in the block that `i // batches` counts."""
+    _check_block(x, block, crops)
+    count = len(block)
+    batch, space, rest = _divide(x.shape[0], product(block), "the batch"), x.shape[1 : count + 1], x.shape[count + 1 :]
+    parts = reshape(emit, x, (*block, batch, *space, *rest))
+    order = [count, *_interleave(range(count + 1, 2 * count + 1), range(count)), *range(2 * count + 1, parts.rank)]
+    grown = [size * step for size, step in zip(space, block)]
+    whole = reshape(emit, transpose(emit, parts, fixed(order)), (batch, *grown, *rest))
+    kept = [size - before - require_at_least(after, 0, "a crop") for size, (before, after) in zip(grown, crops)]
+    return view(emit, whole, (0, *(before for before, _ in crops), *[0] * len(rest)), (batch, *kept, *rest))
+
+
+def space_to_batch(emit: Emitter, x: Tensor, block: Sequence[int], padding: Margins) -> Tensor:
+    """The inverse of `batch_to_space`."""
+    _check_block(x, block, padding)
+    count = len(block)
+    batch, rest = x.shape[0], x.shape[count + 1 :]
+    padded = pad(emit, x, [(0, 0), *padding, *[(0, 0)] * len(rest)])
+    space = [_divide(size, step, "a padded side") for size, step in zip(padded.shape[1:], block)]
+    parts = reshape(emit, padded, (batch, *_interleave(space, block), *rest))
+    order = [*range(2, 2 * count + 1, 2), 0, *range(1, 2 * count, 2), *range(2 * count + 1, parts.rank)]
+    return reshape(emit, transpose(emit, parts, order), (batch * product(block), *space, *rest))
+
+
+def depth_to_space(emit: Emitter, x: Tensor, block: Sequence[int], groups: Size = 1) -> Tensor:
+    """Spreads channels, ordered as [groups, *block, rest], over blocks of space."""
+    _check_block(x, block)
+    count = len(block)
+    check(x.rank == count + 2, f"the block {list(block)} does not fit {x.type}")
+    batch, *space, channels = x.shape
+    depth = _divide(channels, product(block) * groups, "the channels")
+    parts = reshape(emit, x, (batch, *space, groups, *block, depth))
+    order = [0, *_interleave(range(1, count + 1), range(count + 2, 2 * count + 2)), count + 1, parts.rank - 1]
+    grown = [size * step for size, step in zip(space, block)]
+    return reshape(emit, transpose(emit, parts, fixed(order)), (batch, *grown, groups * depth))
+
+
+def space_to_depth(emit: Emitter, x: Tensor, block: Sequence[int]) -> Tensor:
+    """The inverse of `depth_to_space` with one group."""
+    _check_block(x, block)
+    count = len(block)
+    check(x.rank == count + 2, f"the block {list(block)} does not fit {x.type}")
+    space = [_divide(size, step, "a side") for size, step in zip(x.shape[1:], block)]
+    parts = reshape(emit, x, (x.shape[0], *_interleave(space, block), x.shape[-1]))
+    order = [0, *range(1, 2 * count, 2), *range(2, 2 * count + 1, 2), parts.rank - 1]
+    return reshape(emit, transpose(emit, parts, order), (x.shape[0], *space, product(block) * x.shape[-1]))
+
+
+def conv_transpose(
+    emit: Emitter,
+    inputs: Sequence[Tensor],
+    window: Window,
+    starts: Shape,
+    space: Shape,
+    groups: int = 1,
+    output: Encoding | None = None,
+) -> Tensor:
+    """A transposed convolution of `inputs`, which are as for `Conv`. The window's padding is not used.
+
+    Input place `i` adds tap `k` into place `i * stride + k * dilation - start` of an output of size `space`. The
+    taps that land on each offset within a stride form an ordinary convolution, so one `Conv` computes every offset
+    as extra channels, and `depth_to_space` puts them in place.
+    """
+    x, weights, *bias = inputs
+    window.output_space(window.spans)
+    check(x.rank == weights.rank == len(window.kernel) + 2, f"{weights.type} cannot be the weights for {x.type}")
+    check(groups >= 1 and weights.shape[0] % groups == 0, f"{weights.type} does not form {groups} groups")
+    phases = _weights_by_phase(emit, weights, window, groups)
+    bias = [_repeat_by_phase(emit, tensor, int(product(window.strides)), groups) for tensor in bias]
+    padding, crops = [], []
+    for size, taps, stride, start, wanted in zip(x.shape[1:], phases.shape[1:], window.strides, starts, space):
+        before = larger(taps - 1 - start // stride, 0)
+        crop = start - (taps - 1 - before) * stride
+        missing = ceil_div(crop + wanted, stride) - (size + before - taps + 1)
+        padding.append((before, larger(larger(missing, taps - size - before), 0)))
+        crops.append(crop)
+    plain = replace(Window.valid(fixed(phases.shape[1:-1])), padding=tuple(padding))
+    whole = depth_to_space(emit, emit.add(Conv(plain, groups, output), x, phases, *bias), window.strides, groups)
+    return view(emit, whole, (0, *crops, 0), (x.shape[0], *space, weights.shape[0]))
+
+
+def _weights_by_phase(emit: Emitter, weights: Tensor, window: Window, groups: int) -> Tensor:
+    """From [outputs, *kernel, depth] to [groups * phases * outputs per group, *taps per phase, depth]."""
+    outputs, depth, count = int(weights.shape[0]), weights.shape[-1], len(window.kernel)
+    gaps = [(0, gap) for dilation in window.dilations for gap in (0, dilation - 1)]
+    spread = pad(emit, expand_axes(emit, weights, range(2, 2 * count + 1, 2)), [(0, 0), *gaps, (0, 0)])
+    spread = reshape(emit, spread, (outputs, *(n * gap for n, gap in zip(window.kernel, window.dilations)), depth))
+    spread = view(emit, spread, [0] * spread.rank, (outputs, *window.spans, depth))
+    filled = pad(emit, spread, [(0, 0), *((0, -span % n) for span, n in zip(window.spans, window.strides)), (0, 0)])
+    taps = [size // stride for size, stride in zip(filled.shape[1:], window.strides)]
+    parts = reshape(emit, _plain(emit, filled), (groups, outputs // groups, *_interleave(taps, window.strides), depth))
+    order = [0, *range(3, 2 * count + 2, 2), 1, *range(2, 2 * count + 1, 2), parts.rank - 1]
+    phases = int(product(window.strides))
+    flat = reshape(emit, transpose(emit, parts, order), (outputs * phases, *taps, depth))
+    return _quantized_by_phase(emit, reverse(emit, flat, range(1, count + 1)), weights, phases, groups)
+
+
+def _repeat_by_phase(emit: Emitter, bias: Tensor, phases: int, groups: int) -> Tensor:
+    parts = reshape(emit, _plain(emit, bias), (groups, 1, -1))
+    repeated = reshape(emit, broadcast(emit, parts, (groups, phases, parts.shape[2])), (-1,))
+    return _quantized_by_phase(emit, repeated, bias, phases, groups)
+
+
+def _plain(emit: Emitter, x: Tensor) -> Tensor:
+    return emit.add(Reinterpret(None), x) if x.quantization else x
+
+
+def _quantized_by_phase(emit: Emitter, x: Tensor, original: Tensor, phases: int, groups: int) -> Tensor:
+    quantization = original.quantization
+    if quantization and quantization.axis is not None:
+        check(quantization.axis == 0, "scales must be per output")
+        scale, zero_point = (
+            tuple(np.repeat(np.reshape(values, (groups, 1, -1)), phases, 1).flat)
+            for values in (quantization.scale, quantization.zero_point)
+        )
+        quantization = replace(quantization, scale=scale, zero_point=zero_point)
+    return emit.add(Reinterpret(quantization), x) if quantization else x

@@ -1,0 +1,219 @@
+"""Puts operators into a graph, inferring their types and folding what is already known."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ulna.errors import InputError, ModelError, UnsupportedError
+from ulna.ir.graph import Graph, Node, Tensor
+from ulna.ir.limits import Limits, check_limit, check_type
+from ulna.ir.op import Op, evaluate_all, infer_all
+from ulna.ir.quantization import Quantization
+from ulna.ir.sizes import LARGEST_SIZE, Dim, NeedsShapes, Shape, Size, is_fixed, substitute
+from ulna.ir.types import TensorType
+from ulna.ops.shapes import ReadSizes, SizeValues
+
+_SMALL = 64  # elements in a tensor that may be a shape, a list of axes or a few scales
+_FOLDED_BYTES = 1 << 20  # what folding may always produce, however small its inputs
+_FOLDED_MULTIPLY_ADDS = 1 << 28
+
+
+class NeedsValues(Exception):
+    """The graph's structure depends on the values of these inputs, so it must be built for each value."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = frozenset(names)
+        super().__init__(", ".join(sorted(self.names)))
+
+
+class Emitter:
+    """Appends nodes to a graph. Set `origins` to the name of the file's node that is being translated."""
+
+    def __init__(self, graph: Graph | None = None, limits: Limits | None = None, *, depth: int = 0) -> None:
+        self.graph = graph or Graph()
+        self.limits = limits or Limits()
+        self.depth = depth  # how many subgraphs deep the graph lies
+        self.origins: tuple[str, ...] = ()
+        self._folded_bytes = self._unrolled_turns = 0
+        self._read_sizes: dict[Tensor, Shape] = {}
+
+    def input(self, name: str, tensor_type: TensorType) -> Tensor:
+        check_type(self.limits, tensor_type)
+        self.graph.inputs[name] = Tensor(tensor_type, name)
+        return self.graph.inputs[name]
+
+    def symbol(self, name: str, least: int = 1) -> Dim:
+        """A new free size. One that is measured from computed data usually needs `least=0`."""
+        return self.graph.space.symbol(name, least)
+
+    def constant(
+        self, value: ArrayLike, dtype: DTypeLike | None = None, quantization: Quantization | None = None, name: str = ""
+    ) -> Tensor:
+        array = np.asarray(value, dtype)
+        return Tensor(TensorType(array.shape, array.dtype, quantization), name, array)
+
+    def size_values(self, values: Sequence[Size], dtype: DTypeLike, shape: tuple[int, ...] | None = None) -> Tensor:
+        """A tensor that holds sizes: a constant if none is free. It is a vector unless `shape` says otherwise."""
+        op = SizeValues(tuple(values), (len(values),) if shape is None else shape, np.dtype(dtype))
+        return self.add(op)
+
+    def add(self, op: Op, *inputs: Tensor) -> Tensor:
+        """Adds an operator that has one output."""
+        (output,) = self.add_many(op, *inputs)
+        return output
+
+    def add_many(self, op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Adds an operator, or returns constants if its outputs are already known."""
+        types = self._infer(op, inputs)
+        if folded := self.fold(op, inputs, types):
+            return folded
+        node = Node(op, inputs, origins=self.origins)
+        node.outputs = tuple(Tensor(tensor_type, producer=node) for tensor_type in types)
+        self.graph.nodes.append(node)
+        check_limit(self.limits, "nodes", len(self.graph.nodes), "the number of nodes")
+        return node.outputs
+
+    def forget_nodes_after(self, count: int) -> None:
+        """Takes back an attempt, such as unrolling a loop that turned out too long."""
+        for node in self.graph.nodes[count:]:
+            if isinstance(node.op, ReadSizes):
+                del self._read_sizes[node.inputs[0]]
+        del self.graph.nodes[count:]
+
+    def count_unrolled_turn(self) -> None:
+        """Nested loops over constants add no nodes, so their turns are counted against the same limit."""
+        self._unrolled_turns += 1
+        check_limit(self.limits, "nodes", self._unrolled_turns * 10, "ten times the number of unrolled turns")
+
+    def _infer(self, op: Op, inputs: Sequence[Tensor]) -> tuple[TensorType, ...]:
+        given = [tensor.type for tensor in inputs]
+        try:
+            types = infer_all(op, given)
+        except TypeError:
+            try:
+                inspect.signature(op.infer).bind(*given)
+            except TypeError:
+                raise ModelError(f"{op.title} cannot take {len(given)} inputs") from None
+            raise
+        for tensor_type in types:
+            check_type(self.limits, tensor_type)
+        return types
+
+    def fold(self, op: Op, inputs: Sequence[Tensor], types: Sequence[TensorType]) -> tuple[Tensor, ...] | None:
+        """The operator's outputs, if they can be had now at a fair price."""
+        values = []
+        for tensor in inputs:
+            value = self.known(tensor)
+            if value is None:
+                return None
+            values.append(value)
+        if not op.is_pure or op.measured or not all(is_fixed(kind.shape) for kind in types) or _has_free_size(op):
+            return None
+        given = [tensor.type for tensor in inputs]
+        try:
+            if any(value.dtype == object for value in values):
+                return self._fold_sizes(op, given, values, types[0])
+            if not self._is_worth_folding(op, given, types):
+                return None
+            return tuple(Tensor(kind, value=array) for kind, array in zip(types, evaluate_all(op, given, values)))
+        except InputError as error:
+            raise ModelError(str(error)) from None
+
+    def _is_worth_folding(self, op: Op, given: Sequence[TensorType], types: Sequence[TensorType]) -> bool:
+        """Widening weights is worth it. Blowing up a small constant is left to run time, where memory is planned."""
+        produced = sum(int(kind.nbytes) for kind in types)
+        if produced > max(_FOLDED_BYTES, 8 * sum(int(kind.nbytes) for kind in given)):
+            return False
+        if op.multiply_adds(given, types) > _FOLDED_MULTIPLY_ADDS:
+            return False
+        self._folded_bytes += produced
+        check_limit(self.limits, "memory", self._folded_bytes // 4, "a quarter of the bytes of folded constants")
+        return True
+
+    def _fold_sizes(
+        self, op: Op, given: Sequence[TensorType], values: Sequence[NDArray], result: TensorType
+    ) -> tuple[Tensor] | None:
+        if result.dtype.kind not in "ib" or max(result.size, *(value.size for value in values)) > _SMALL:
+            return None
+        try:
+            sizes = op.evaluate_sizes(given, *(value.astype(object) for value in values))
+        except NeedsShapes:
+            return None
+        if sizes is None:
+            return None
+        return (self.size_values(list(np.asarray(sizes, object).flat), result.dtype, tuple(map(int, result.shape))),)
+
+    @staticmethod
+    def known(tensor: Tensor) -> NDArray | None:
+        """A constant's value, or an object array of sizes for a tensor that holds free ones, or None."""
+        if tensor.producer is not None and isinstance(op := tensor.producer.op, SizeValues):
+            return np.fromiter(op.values, object).reshape(op.shape)
+        return tensor.value
+
+    def value_of(self, tensor: Tensor, what: str) -> NDArray:
+        """The value of a tensor that decides the graph's structure, such as a list of axes.
+
+        If it is not a constant, this asks for the graph to be built again with more known.
+        """
+        if tensor.value is None:
+            self.ask_for(tensor)
+            raise UnsupportedError(f"{what} must be a constant or a small input, but is computed while the model runs")
+        return tensor.value
+
+    def ask_for(self, tensor: Tensor) -> None:
+        """Raises `NeedsValues` or `NeedsShapes` if that would make the tensor a constant."""
+        inputs, reads_sizes = self._sources(tensor)
+        if inputs:
+            raise NeedsValues(inputs)
+        if reads_sizes:
+            raise NeedsShapes(f"{tensor} depends on a free size")
+
+    def sizes_of(self, tensor: Tensor, what: str, least: int = -LARGEST_SIZE) -> Shape:
+        """The elements of an integer tensor as sizes, such as a reshape's target.
+
+        Computed elements become new symbols that are at least `least`, and end a stage.
+        """
+        if tensor.dtype.kind not in "iu":
+            raise ModelError(f"{what} must hold integers, not {tensor.dtype}")
+        if (value := self.known(tensor)) is not None:
+            return tuple(value.ravel().tolist())
+        if inputs := self._sources(tensor)[0]:
+            raise NeedsValues(inputs)
+        if tensor not in self._read_sizes:
+            count = int(tensor.type.size)
+            check_limit(self.limits, "rank", count // 2, f"half the length of {what}")
+            symbols = tuple(self.symbol(f"{tensor.name or 'size'}[{index}]", least) for index in range(count))
+            self.add_many(ReadSizes(symbols), tensor)
+            self._read_sizes[tensor] = symbols
+        return self._read_sizes[tensor]
+
+    def _sources(self, tensor: Tensor) -> tuple[set[str] | None, bool]:
+        """The small inputs that decide a tensor (None if other data does too), and whether free sizes do."""
+        names = {source: name for name, source in self.graph.inputs.items()}
+        inputs: set[str] = set()
+        is_data = reads_sizes = False
+        waiting, seen = [tensor], {tensor}
+        while waiting:
+            current = waiting.pop()
+            if node := current.producer:
+                is_data |= not node.op.is_pure and not node.op.subgraphs
+                reads_sizes |= _has_free_size(node.op) and not node.op.measured
+                waiting += [source for source in node.inputs if source not in seen]
+                seen.update(node.inputs)
+            elif current.value is None:
+                is_small = is_fixed(current.shape) and current.type.size <= _SMALL and current.rank <= 2
+                if is_small and current in names and not self.depth:
+                    inputs.add(names[current])
+                else:
+                    is_data = True
+        return (None, False) if is_data else (inputs, reads_sizes)
+
+
+def _has_free_size(op: Op) -> bool:
+    found: list[Dim] = []
+    substitute(op, Dim, lambda size: found.append(size) or size)  # type: ignore[func-returns-value]
+    return bool(found)

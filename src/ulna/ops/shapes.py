@@ -1,0 +1,73 @@
+"""Operators that turn sizes into values, and values into sizes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.ir.op import Op, Types, check
+from ulna.ir.sizes import Dim, Shape, Size, fixed, require_at_least
+from ulna.ir.types import INT64, TensorType
+
+
+@dataclass(frozen=True)
+class SizeValues(Op):
+    """A small integer tensor whose elements are sizes, some of them free."""
+
+    values: Shape
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def infer(self) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+    def evaluate(self, types: Types) -> NDArray:
+        return np.array(fixed(self.values), np.int64).astype(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """0, 1, 2 and so on."""
+
+    count: Size
+    dtype: np.dtype
+
+    def infer(self) -> TensorType:
+        return TensorType([require_at_least(self.count, 0, "the count")], self.dtype)
+
+    def evaluate(self, types: Types) -> NDArray:
+        return np.arange(int(self.count)).astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class ReadSizes(Op):
+    """Gives one symbol the value of each element of an integer tensor. It has no outputs."""
+
+    symbols: tuple[Dim, ...]
+
+    @property
+    def measured(self) -> tuple[Dim, ...]:
+        return self.symbols
+
+    def infer(self, x: TensorType) -> tuple[()]:
+        check(x.dtype.kind in "iu" and x.size == len(self.symbols), f"{x} does not hold {len(self.symbols)} sizes")
+        return ()
+
+
+@dataclass(frozen=True)
+class NonZero(Op):
+    """The coordinates of the elements that are not zero, as [count, rank], in row-major order."""
+
+    count: Dim
+
+    @property
+    def measured(self) -> tuple[Dim, ...]:
+        return (self.count,)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType([self.count, x.rank], INT64)
+
+    def evaluate(self, types: Types, x: NDArray) -> NDArray:
+        return np.argwhere(x).astype(np.int64)

@@ -1,0 +1,69 @@
+"""The sliding window that convolution and pooling share. Tensors are [batch, *space, channels]."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.ir.op import check
+from ulna.ir.sizes import LARGEST_SIZE, Shape, Size, ceil_div, fixed, larger, require_at_least
+
+
+@dataclass(frozen=True)
+class Window:
+    """A window's extent, and how it moves, with one entry for each spatial axis."""
+
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    padding: tuple[tuple[Size, Size], ...]
+
+    @classmethod
+    def valid(cls, kernel: tuple[int, ...], strides: tuple[int, ...] = (), dilations: tuple[int, ...] = ()) -> Window:
+        """A window without padding. Strides and dilations default to 1."""
+        ones = (1,) * len(kernel)
+        return cls(fixed(kernel), fixed(strides or ones), fixed(dilations or ones), ((0, 0),) * len(kernel))
+
+    def same(self, space: Shape, odd_first: bool = False) -> Window:
+        """This window, padded so that the output has `ceil(size / stride)` places. An odd element goes last."""
+        self._check(len(space))
+        padding = []
+        for size, span, stride in zip(space, self.spans, self.strides):
+            total = larger((ceil_div(size, stride) - 1) * stride + span - size, 0)
+            half = total // 2
+            padding.append((total - half, half) if odd_first else (half, total - half))
+        return Window(self.kernel, self.strides, self.dilations, tuple(padding))
+
+    @property
+    def spans(self) -> tuple[int, ...]:
+        return tuple((taps - 1) * dilation + 1 for taps, dilation in zip(self.kernel, self.dilations))
+
+    @property
+    def is_padded(self) -> bool:
+        return any(pair != (0, 0) for pair in self.padding)
+
+    def _check(self, axes: int) -> None:
+        lengths = {len(self.kernel), len(self.strides), len(self.dilations), len(self.padding)}
+        check(lengths == {axes} and axes > 0, f"the window does not have the input's {axes} spatial axes")
+        values = self.kernel + self.strides + self.dilations
+        check(min(values) >= 1 and max(values) <= LARGEST_SIZE, "kernel sizes, strides and dilations must be positive")
+
+    def output_space(self, space: Shape) -> Shape:
+        self._check(len(space))
+        sizes = []
+        for size, span, stride, (before, after) in zip(space, self.spans, self.strides, self.padding):
+            padded = size + require_at_least(before, 0, "a padding") + require_at_least(after, 0, "a padding")
+            sizes.append((require_at_least(padded, span, "the padded input's size") - span) // stride + 1)
+        return tuple(sizes)
+
+    def taps(self, x: NDArray, fill: object) -> Iterator[tuple[tuple[int, ...], NDArray]]:
+        """For each place in the window, what it sees at every place of the output."""
+        output = fixed(self.output_space(x.shape[1:-1]))
+        widths = [(0, 0), *map(fixed, self.padding), (0, 0)]
+        padded = np.pad(x, widths, constant_values=fill) if self.is_padded else x  # type: ignore[call-overload]
+        for tap in np.ndindex(self.kernel):
+            steps = zip(tap, self.dilations, self.strides, output)
+            yield tap, padded[:, *(slice(i * gap, i * gap + (n - 1) * step + 1, step) for i, gap, step, n in steps)]

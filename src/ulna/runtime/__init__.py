@@ -1,0 +1,1 @@
+"""Places a graph on backends and runs it."""

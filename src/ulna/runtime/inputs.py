@@ -1,0 +1,79 @@
+"""Checks what a caller passes to `run`, and turns it into arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.errors import InputError
+from ulna.importers.source import TensorInfo
+
+
+def input_arrays(infos: Sequence[TensorInfo], given: Any) -> list[NDArray]:
+    """One array for each input, from a mapping by name or, for a model with one input, from the value alone."""
+    names = [info.name for info in infos]
+    if not isinstance(given, Mapping):
+        if len(infos) != 1:
+            raise InputError(f"the model has {len(infos)} inputs, so pass a dict with the keys {names}")
+        return [input_array(infos[0], given)]
+    if len(given) != len(names) or not all(name in given for name in names):
+        raise InputError(f"the inputs {list(given)} were given, but the model expects {names}")
+    return [input_array(info, given[info.name]) for info in infos]
+
+
+def input_array(info: TensorInfo, value: Any) -> NDArray:
+    array = value if type(value) is np.ndarray else _to_array(info, value)
+    if array.dtype != info.dtype:
+        if array.dtype.newbyteorder() != info.dtype:
+            raise InputError(_type_message(info, array.dtype))
+        array = array.astype(info.dtype)
+    if array.shape != info.shape and not fits(array.shape, info.shape):
+        expected = f"input {info.name!r} expects the shape {list(info.shape or ())}"
+        raise InputError(f"{expected}, but was given {list(array.shape)}{_shape_advice(array.shape, info.shape or ())}")
+    return array
+
+
+def fits(shape: tuple[int, ...], declared: tuple[int | str, ...] | None) -> bool:
+    if declared is None:
+        return True
+    return len(shape) == len(declared) and all(a == b or isinstance(b, str) for a, b in zip(shape, declared))
+
+
+def _to_array(info: TensorInfo, value: Any) -> NDArray:
+    try:
+        if isinstance(value, bytes | bytearray):
+            return np.frombuffer(value, info.dtype).reshape([-1 if isinstance(n, str) else n for n in info.shape or ()])
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            return np.from_dlpack(value)
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError, BufferError) as error:
+        raise InputError(f"input {info.name!r} expects {info}, but cannot read what was given: {error}") from None
+    if type(value) not in (list, tuple, int, float, bool):
+        return array
+    # Python's numbers have no width, so they take the input's, provided that no value changes its kind or wraps.
+    if array.dtype.kind in ("biuf" if info.dtype.kind in "fc" else "biu") or not array.size:
+        converted = array.astype(info.dtype)
+        if info.dtype.kind in "fc" or np.array_equal(converted, array):
+            return converted
+        raise InputError(f"input {info.name!r} expects {info.dtype}, which cannot hold all of the given values")
+    return array
+
+
+def _type_message(info: TensorInfo, given: np.dtype) -> str:
+    message = f"input {info.name!r} expects {info.dtype}, but was given {given}"
+    if info.quantization and given.kind == "f":
+        return f"{message}; it is quantized ({info.quantization}), so pass round(x / scale) + zero_point"
+    return f"{message}; convert it with .astype(numpy.{info.dtype})" if given.kind in "biuf" else message
+
+
+def _shape_advice(shape: tuple[int, ...], declared: tuple[int | str, ...]) -> str:
+    if fits((1, *shape), declared):
+        return "; add a batch axis with x[None]"
+    if len(shape) == 4 and fits((shape[0], *shape[2:], shape[1]), declared):
+        return "; it takes NHWC (channels last), so convert from NCHW with x.transpose(0, 2, 3, 1)"
+    if len(shape) == 4 and fits((shape[0], shape[3], *shape[1:3]), declared):
+        return "; it takes NCHW (channels first), so convert from NHWC with x.transpose(0, 3, 1, 2)"
+    return ""

@@ -1,0 +1,75 @@
+"""The steps from a parsed model to a program: import, optimize, place, plan and compile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ulna.backends.protocol import Backend, Settings
+from ulna.errors import UnsupportedError
+from ulna.importers.source import Request, Source
+from ulna.ir.graph import Graph
+from ulna.ir.limits import check_limit
+from ulna.ir.sizes import Sizes
+from ulna.passes import optimize
+from ulna.runtime.placement import check_placed, place
+from ulna.runtime.program import Program
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A model, and how the user wants it run."""
+
+    source: Source
+    request: Request
+    backends: Sequence[Backend]
+    settings: Settings
+
+
+def check_supported(recipe: Recipe) -> None:
+    if missing := recipe.source.missing(recipe.request):
+        raise UnsupportedError("\n  ".join(["the model needs what Ulna does not implement:", *missing]))
+
+
+def import_graph(source: Source, request: Request) -> Graph:
+    """The graph as the file has it, less the nodes that no output needs."""
+    graph = source.graph(request)
+    _remove_dead_nodes(graph)
+    return graph
+
+
+def _remove_dead_nodes(graph: Graph) -> None:
+    graph.remove_dead_nodes()
+    for node in graph.nodes:
+        for subgraph in node.op.subgraphs:
+            _remove_dead_nodes(subgraph)
+
+
+def plan_program(recipe: Recipe, request: Request) -> Program:
+    """A program that is not yet compiled. Raises `NeedsShapes` or `NeedsValues` if the request says too little."""
+    graph = import_graph(recipe.source, request)
+    if recipe.settings.optimize:
+        optimize(graph, request.limits)
+    placements = place(graph, recipe.backends)
+    check_placed(placements)
+    return Program(graph, placements, request.limits)
+
+
+def working_memory(program: Program, sizes: Sizes) -> int:
+    """The bytes that one run needs, inputs and outputs included, up to the first size that depends on data."""
+    edges = {*program.sources, *program.results}
+    total = sum(sizes[tensor.type.nbytes] for tensor in edges if sizes.knows(tensor.type.nbytes))
+    for stage in program.stages:
+        if stage.nodes[-1].op.measured:
+            break
+        if stage.executable:
+            total += max((piece.offset + piece.size for piece in stage.executable.outline(sizes).memory), default=0)
+    return total
+
+
+def compile_program(recipe: Recipe, request: Request) -> Program:
+    program = plan_program(recipe, request)
+    if not program.has_free_inputs:
+        check_limit(request.limits, "memory", working_memory(program, program.no_sizes), "the working memory in bytes")
+    program.compile()
+    return program

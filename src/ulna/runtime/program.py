@@ -1,0 +1,147 @@
+"""A placed graph as a list of stages, and the runner that walks them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.backends.protocol import Executable, Timing
+from ulna.ir.graph import Graph, Node, Tensor
+from ulna.ir.limits import Limits
+from ulna.ir.sizes import Dim, GuardFailed, Sizes
+from ulna.ops.control import If, Loop
+from ulna.ops.shapes import ReadSizes
+from ulna.runtime.control import run_if, run_loop
+from ulna.runtime.placement import Placement, partition
+
+Outs: TypeAlias = Sequence[NDArray | None] | None
+Trace: TypeAlias = list[Timing] | None
+_Step: TypeAlias = Callable[[Sequence[NDArray], Sizes, Outs, Trace], list[NDArray]]
+
+_KEPT_SIZES = 256
+
+
+@dataclass(eq=False)
+class Stage:
+    """A segment's executable, or one node that the runtime drives, with the programs of its subgraphs."""
+
+    nodes: list[Node]
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+    executable: Executable | None = None
+    programs: list[Program] = field(default_factory=list)
+    last_used: list[Tensor] = field(default_factory=list)
+
+
+class Program:
+    """What all runs of a graph share."""
+
+    def __init__(self, graph: Graph, placements: dict[Node, Placement], limits: Limits) -> None:
+        self.graph = graph
+        self.limits = limits
+        self.sources, self.results = graph.sources, graph.results
+        self.stages = [self._stage(part, placements) for part in partition(graph, placements)]
+        last_reader = {tensor: stage for stage in self.stages for tensor in stage.inputs if tensor.value is None}
+        for tensor in last_reader.keys() - set(self.results):
+            last_reader[tensor].last_used.append(tensor)
+        self.no_sizes = Sizes(graph.space)
+        self.has_free_inputs = any(isinstance(size, Dim) for tensor in self.sources for size in tensor.shape)
+        self.extended = functools.lru_cache(_KEPT_SIZES)(_extended)
+
+    def _stage(self, part: tuple | Node, placements: dict[Node, Placement]) -> Stage:
+        if isinstance(part, Node):
+            programs = [Program(subgraph, placements, self.limits) for subgraph in part.op.subgraphs]
+            return Stage([part], part.inputs, part.outputs, programs=programs)
+        backend, segment = part
+        return Stage(segment.nodes, segment.inputs, segment.outputs, backend.build(segment))
+
+    def executables(self) -> Iterator[Executable]:
+        """Those of subgraphs too."""
+        for stage in self.stages:
+            if stage.executable:
+                yield stage.executable
+            for program in stage.programs:
+                yield from program.executables()
+
+    def compile(self) -> None:
+        for executable in self.executables():
+            executable.compile()
+
+    def sizes_for(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
+        """The sizes that follow from the shapes of the graph's sources. Raises `GuardFailed`."""
+        return self.measure(self.no_sizes, self.sources, shapes) if self.has_free_inputs else self.no_sizes
+
+    def measure(self, sizes: Sizes, tensors: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> Sizes:
+        """Reads the symbols that are still unknown from the actual shapes of some tensors."""
+        return self.extended(sizes, tuple([tensor.shape for tensor in tensors]), tuple(shapes))
+
+
+def _extended(sizes: Sizes, declared: tuple[tuple, ...], shapes: tuple[tuple[int, ...], ...]) -> Sizes:
+    pairs = [pair for expected, found in zip(declared, shapes) for pair in zip(expected, found)]
+    result = sizes.extended({size: value for size, value in pairs if not sizes.knows(size) and size.is_symbol})
+    for size, value in pairs:
+        if result[size] != value:
+            raise GuardFailed(f"a size is {value} where {result[size]} is expected")
+    return result
+
+
+class ProgramRunner:
+    """A program with working memory of its own. One thread uses it at a time."""
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self._steps = [self._step(stage) for stage in program.stages]
+        only = program.stages[0] if len(program.stages) == 1 else None
+        self._is_one_segment = bool(
+            only and only.executable and (only.inputs, only.outputs) == (program.sources, program.results)
+        )
+
+    def _step(self, stage: Stage) -> _Step:
+        if stage.executable:
+            return stage.executable.runner().run
+        node, runners = stage.nodes[0], [ProgramRunner(program).run for program in stage.programs]
+        if isinstance(node.op, If):
+            return lambda inputs, sizes, out, trace: run_if(runners, inputs, trace)
+        if isinstance(node.op, Loop):
+            limits = self.program.limits
+            return lambda inputs, sizes, out, trace: run_loop(node, runners[0], inputs, sizes, limits, trace)
+        return lambda inputs, sizes, out, trace: []
+
+    def run(self, inputs: Sequence[NDArray], out: Outs = None, trace: Trace = None) -> list[NDArray]:
+        """From arrays for the graph's sources to arrays for its results, as a backend's `Runner` does."""
+        program = self.program
+        sizes = program.sizes_for([array.shape for array in inputs]) if program.has_free_inputs else program.no_sizes
+        if self._is_one_segment:
+            return self._steps[0](inputs, sizes, out, trace)
+        values = dict(zip(program.sources, inputs))
+        targets = dict(zip(program.results, out)) if out else None
+        for stage, step in zip(program.stages, self._steps):
+            arrays = [values[tensor] if tensor.value is None else tensor.value for tensor in stage.inputs]
+            results = step(arrays, sizes, [targets.get(t) for t in stage.outputs] if targets else None, trace)
+            values.update(zip(stage.outputs, results))
+            sizes = self._measure(stage, sizes, arrays, results)
+            for tensor in stage.last_used:
+                del values[tensor]
+        return self._owned_results(values)
+
+    def _measure(self, stage: Stage, sizes: Sizes, inputs: list[NDArray], results: list[NDArray]) -> Sizes:
+        op = stage.nodes[-1].op
+        if isinstance(op, ReadSizes):
+            return self.program.extended(sizes, (op.symbols,), (tuple(inputs[0].ravel().tolist()),))
+        if op.measured or stage.programs:
+            return self.program.measure(sizes, stage.outputs, [array.shape for array in results])
+        return sizes
+
+    def _owned_results(self, values: dict[Tensor, NDArray]) -> list[NDArray]:
+        """Copies a result that is a constant, an input, or the same tensor as an earlier result."""
+        results, seen = [], set()
+        for tensor in self.program.results:
+            array = values[tensor] if tensor.value is None else tensor.value
+            results.append(array if tensor.producer and tensor not in seen else np.array(array, order="C"))
+            seen.add(tensor)
+        return results
