@@ -1,0 +1,142 @@
+"""A TFLite file as a `Source`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from ulna.errors import InputError, ModelError
+from ulna.importers.files import ModelFile
+from ulna.importers.source import Request, TensorInfo, declare_input, unique_names
+from ulna.importers.tflite.call import find_operator
+from ulna.importers.tflite.metadata import read_metadata
+from ulna.importers.tflite.model import OMITTED, FileModel, FileOperator, FileTensor, Signature, parse_model
+from ulna.importers.tflite.storage import quantization_of, unsupported_storage
+from ulna.importers.tflite.subgraphs import check_calls, reachable
+from ulna.importers.tflite.translate import Translation
+from ulna.ir.graph import Graph
+from ulna.ir.op import check
+from ulna.ops.emitter import Emitter
+
+_ACCELERATORS = {
+    "edgetpu-custom-op": "the Edge TPU compiler",
+    "ethos-u": "the Vela compiler",
+    "DISPATCH_OP": "an NPU's compiler",
+}
+
+
+class TfliteSource:
+    """One signature of a TFLite model.
+
+    Attributes:
+        model: The parsed file.
+        subgraph: The one that runs. Its `inputs` and `outputs` are tensor indices, in the order of this source's.
+    """
+
+    format = "tflite"
+
+    def __init__(self, file: ModelFile, signature: str | None) -> None:
+        self.model = parse_model(file.data)
+        entry = _choose_signature(self.model, signature)
+        self.subgraph = entry.subgraph
+        check(len({*self.subgraph.inputs}) == len(self.subgraph.inputs), "a tensor is listed twice as an input")
+        # Old converters never set `has_rank`, so its absence means an unknown rank only if some tensor has it.
+        self._marks_ranks = any(tensor.has_rank for tensor in self.subgraph.tensors)
+        self.inputs = self._infos(self.subgraph.inputs, entry.inputs, "input")
+        self.outputs = self._infos(self.subgraph.outputs, entry.outputs, "output")
+        self.metadata = read_metadata(self.model, file.data)
+        self._subgraphs = reachable(self.model, self.subgraph)
+
+    def _infos(self, indices: Sequence[int], exported: dict[str, int], fallback: str) -> list[TensorInfo]:
+        aliases: dict[int, list[str]] = {}
+        for name, index in exported.items():
+            aliases.setdefault(index, []).append(name)
+        tensors = [self.subgraph.tensors[index] for index in indices]
+        names = [aliases[tensor.index].pop(0) if aliases.get(tensor.index) else tensor.name for tensor in tensors]
+        return [self._info(name, tensor) for name, tensor in zip(unique_names(names, fallback), tensors)]
+
+    def _info(self, name: str, tensor: FileTensor) -> TensorInfo:
+        sizes = enumerate(tensor.shape_signature)
+        shape = tuple(size if size >= 0 else f"dim{axis}" if axis else "batch" for axis, size in sizes)
+        default = tuple(
+            size if size >= 0 else max(stored, 1) for size, stored in zip(tensor.shape_signature, tensor.shape)
+        )
+        is_ranked = tensor.shape or tensor.has_rank or not self._marks_ranks
+        if tensor.element.dtype is None:
+            return TensorInfo(name, shape, np.dtype(object), None, default)
+        return TensorInfo(name, shape if is_ranked else None, tensor.element.dtype, quantization_of(tensor), default)
+
+    def _nodes(self) -> list[FileOperator]:
+        return [node for subgraph in self._subgraphs for node in subgraph.operators]
+
+    def operators(self) -> Counter[str]:
+        return Counter(node.name for node in self._nodes())
+
+    def missing(self, request: Request) -> list[str]:
+        unknown = Counter(
+            (node.name, node.is_custom)
+            for node in self._nodes()
+            if not find_operator(node) and node.name not in request.custom_ops
+        )
+        lines = [
+            f"{name} ({count} {'node' if count == 1 else 'nodes'}): {_advice(name, is_custom)}"
+            for (name, is_custom), count in unknown.items()
+        ]
+        forms: dict[str, FileTensor] = {}
+        for subgraph in self._subgraphs:
+            used = {index for node in subgraph.operators for index in node.inputs + node.outputs}
+            for index in sorted(used.union(subgraph.inputs, subgraph.outputs) - {OMITTED}):
+                if form := unsupported_storage(subgraph.tensors[index]):
+                    forms.setdefault(form, subgraph.tensors[index])
+        return lines + [f"{form}, such as {tensor}: convert the model without them" for form, tensor in forms.items()]
+
+    def inner_tensors(self) -> dict[str, FileTensor]:
+        """The tensors that nodes write, under unique names, in the order in which they are computed."""
+        indices = [index for node in self.subgraph.operators for index in node.outputs if index != OMITTED]
+        tensors = [self.subgraph.tensors[index] for index in dict.fromkeys(indices)]
+        tensors = [tensor for tensor in tensors if tensor.element.name != "resource"]
+        return dict(zip(unique_names((tensor.name for tensor in tensors), "tensor"), tensors))
+
+    def tensor_names(self) -> list[str]:
+        return list(self.inner_tensors())
+
+    def graph(self, request: Request) -> Graph:
+        check_calls(self.model, self.subgraph, request.limits)
+        emit = Emitter(limits=request.limits)
+        inputs = []
+        for info in self.inputs:
+            try:
+                inputs.append(declare_input(emit, info, request))
+            except ModelError as error:
+                raise ModelError(f"input {info.name!r}: {error}") from None
+        translation = Translation(self.model, request, emit, self.subgraph)
+        scope = translation.run(self.subgraph, emit, inputs)
+        outputs = {info.name: tensor for info, tensor in zip(self.outputs, scope.outputs())}
+        inner = self.inner_tensors() if request.extra_outputs else {}
+        for name in request.extra_outputs:
+            if name not in outputs:
+                if name not in inner:
+                    raise InputError(f"the model computes no tensor named {name!r}")
+                outputs[name] = scope.tensor(inner[name])
+        emit.graph.outputs, emit.graph.state = outputs, translation.variables.finish()
+        return emit.graph
+
+
+def _choose_signature(model: FileModel, name: str | None) -> Signature:
+    if name is None:
+        return next(iter(model.signatures.values()), Signature(model.subgraphs[0], {}, {}))
+    if name not in model.signatures:
+        raise InputError(f"the model has no signature {name!r}; it has {list(model.signatures) or 'none'}")
+    return model.signatures[name]
+
+
+def _advice(name: str, is_custom: bool) -> str:
+    if not is_custom:
+        return "a built-in operator that is not implemented; convert the model without it, or supply it in custom_ops"
+    if name in _ACCELERATORS:
+        return f"the model was compiled for an accelerator; use the model from before {_ACCELERATORS[name]}"
+    if name.startswith("Flex"):
+        return "a TensorFlow (Flex) operator; convert the model again with TFLITE_BUILTINS only"
+    return "an unknown custom operator; supply it as a Python function in custom_ops"
