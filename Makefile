@@ -1,0 +1,39 @@
+# Each target installs what it needs into $(VENV), and again only when pyproject.toml changes.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.has-ulna
+	@mkdir -p out
+	$(BIN)/ulna run examples/demo/shapes.tflite examples/demo/scene.jpg --labels examples/demo/labels.txt --draw out/found.png
+
+test: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -n 2 --quiet
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.has-openvino
+	$(BIN)/python -m benchmarks.speed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-ulna: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.has-dev: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable ".[dev]"
+	@touch $@ $(VENV)/.has-ulna
+
+# --no-deps leaves out OpenVINO's telemetry package.
+$(VENV)/.has-openvino: | $(VENV)/.has-dev
+	$(INSTALL) --no-deps openvino
+	@touch $@

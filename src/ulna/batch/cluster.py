@@ -1,0 +1,89 @@
+"""Scores files on a Dask cluster. The model and the inputs travel as bytes, so no folder need be shared."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from pathlib import Path
+from typing import Any
+
+from ulna.api import Model, load
+from ulna.batch.answers import Question
+from ulna.batch.feeds import InputFile
+from ulna.batch.job import Row, failure, score, started_ahead
+from ulna.errors import InputError, UlnaError, UnsupportedError
+from ulna.importers.files import ModelFile, open_model
+
+try:
+    import distributed
+except ImportError:
+    raise UnsupportedError("scoring on a cluster needs Dask: install Ulna with its dask extra") from None
+
+_LEAST_IN_FLIGHT = 16
+
+
+class _Job(distributed.WorkerPlugin):
+    """The scheduler hands a plugin to every worker, those that join or restart later included."""
+
+    def __init__(self, file: ModelFile, options: Mapping[str, Any], question: Question) -> None:
+        self.name = f"ulna-{uuid.uuid4().hex}"
+        self._file, self._options, self._question = file, options, question
+
+    def setup(self, worker: Any) -> None:
+        # The first task loads the model, since compiling here would block the worker's event loop.
+        self._lock = threading.Lock()
+        self._model: Model | None = None
+
+    def score(self, file: InputFile) -> Row:
+        with self._lock:
+            if self._model is None:
+                self._model = load(open_model(self._file, self._options.get("signature")), **self._options)
+        return score(self._model, self._question, file)
+
+
+def _score_on_worker(job: str, file: InputFile) -> Row:
+    plugin = distributed.get_worker().plugins[job]
+    assert isinstance(plugin, _Job)
+    return plugin.score(file)
+
+
+def score_on_cluster(
+    address: str, model: ModelFile, options: Mapping[str, Any], question: Question, paths: Sequence[Path]
+) -> Iterator[Row]:
+    """`options` are those of `load`. Dask reruns a lost worker's tasks, and only this loop makes rows, one per path."""
+    try:
+        client = distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
+    job = _Job(model, options, question)
+
+    def start(path: Path) -> tuple[Path, Any]:
+        try:
+            return path, client.submit(_score_on_worker, job.name, InputFile.read(path), pure=False)
+        except InputError as error:
+            return path, error
+
+    with client:
+        try:
+            client.register_plugin(job)
+            depth = max(4 * sum(client.nthreads().values()), _LEAST_IN_FLIGHT)
+            for path, started in started_ahead(start, paths, depth):
+                yield _row(path, started)
+        except ImportError as error:
+            raise UlnaError(f"the cluster's scheduler and workers need Ulna installed: {error}") from None
+        except (CancelledError, OSError) as error:
+            raise UlnaError(f"lost the Dask scheduler at {address}: {error}") from None
+        finally:
+            if client.status == "running":
+                client.unregister_worker_plugin(job.name)
+
+
+def _row(path: Path, started: Any) -> Row:
+    if isinstance(started, InputError):
+        return failure(path, started)
+    try:
+        return started.result()
+    except distributed.KilledWorker:
+        return failure(path, "several workers died while they had this input")

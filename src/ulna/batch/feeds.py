@@ -1,0 +1,158 @@
+"""Turns pictures, .npy files and .npz files into a model's inputs."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from ulna.api import Model
+from ulna.errors import InputError
+from ulna.importers.source import TensorInfo
+from ulna.ir.quantization import Encoding, scales_of
+from ulna.vision.preprocess import Prepared, layout_of, prepare
+
+ARRAY_SUFFIXES = (".npy", ".npz")
+_NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
+
+
+@dataclass(frozen=True)
+class InputFile:
+    """A file's bytes, which can travel to another machine. `target` names the model's input that it is for."""
+
+    name: str
+    data: bytes = field(repr=False)
+    target: str | None = None
+
+    @classmethod
+    def read(cls, path: Path, target: str | None = None) -> InputFile:
+        try:
+            return cls(str(path), path.read_bytes(), target)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+    def open(self) -> io.BytesIO:
+        stream = io.BytesIO(self.data)
+        stream.name = self.name
+        return stream
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """`quantize` is for float arrays. The rest are the options of `vision.prepare`."""
+
+    mean: Sequence[float] | None = None
+    std: Sequence[float] | None = None
+    letterbox: bool = False
+    bgr: bool = False
+    size: tuple[int, int] | None = None
+    quantize: bool = False
+
+
+@dataclass
+class Feed:
+    """The inputs of one run, how each was made, and the first picture among them."""
+
+    arrays: dict[str, NDArray] = field(default_factory=dict)
+    descriptions: dict[str, str] = field(default_factory=dict)
+    prepared: Prepared | None = None
+
+
+def read_feed(model: Model, files: Sequence[InputFile], preprocessing: Preprocessing) -> Feed:
+    """Files with a target, and arrays with an input's name, go to that input. The others fill the rest in order."""
+    infos = {info.name: info for info in model.inputs}
+    items = [item for file in files for item in _items(file, infos)]
+    targets = [target for target, _ in items if target is not None]
+    if len(items) != len(infos) or len(set(targets) & infos.keys()) != len(targets):
+        expected = ", ".join(f"{info.name!r}: {info}" for info in model.inputs) or "none"
+        given = f"{len(items)}" + (f", naming {targets}" if targets else "")
+        raise InputError(f"the model takes {len(infos)} input(s) ({expected}), but was given {given}")
+    unnamed = (name for name in infos if name not in targets)
+    feed = Feed()
+    for target, item in items:
+        info = infos[next(unnamed) if target is None else target]
+        if isinstance(item, InputFile):
+            _add_picture(feed, model, info, item, preprocessing)
+        else:
+            _add_array(feed, info, item, preprocessing)
+    pictures = [item for _, item in items if isinstance(item, InputFile)]
+    if not pictures and preprocessing != Preprocessing(quantize=preprocessing.quantize):
+        raise InputError("the options for pictures do not apply to arrays, which go to the model as they are")
+    return feed
+
+
+def _items(file: InputFile, infos: Mapping[str, TensorInfo]) -> list[tuple[str | None, InputFile | NDArray]]:
+    """The arrays in a file, or else the file itself as a picture."""
+    if not file.data.startswith((_NPY_MAGIC, _ZIP_MAGIC)):
+        if file.name.lower().endswith(ARRAY_SUFFIXES):
+            raise InputError(f"cannot read {file.name}: it is not a NumPy file; write it with numpy.save")
+        return [(file.target, file)]
+    try:
+        loaded = np.load(file.open(), allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return [(file.target, loaded)]
+        names = [name for name in loaded if name in infos] if infos.keys() <= set(loaded) else list(loaded)
+        return [(name if name in infos else file.target, np.asarray(loaded[name])) for name in names]
+    except Exception as error:  # NumPy and zipfile raise many types for a damaged file.
+        raise InputError(f"cannot read {file.name} as NumPy arrays: {error}") from None
+
+
+def _add_picture(feed: Feed, model: Model, info: TensorInfo, file: InputFile, how: Preprocessing) -> None:
+    prepared = prepare(
+        model,
+        file.open(),
+        mean=how.mean,
+        std=how.std,
+        letterbox=how.letterbox,
+        bgr=how.bgr,
+        size=how.size,
+        input=info.name,
+    )
+    feed.arrays[info.name], feed.descriptions[info.name] = prepared.array, prepared.description
+    feed.prepared = feed.prepared or prepared
+
+
+def _add_array(feed: Feed, info: TensorInfo, array: NDArray, how: Preprocessing) -> None:
+    description = f"{array.dtype}{list(array.shape)} as it is"
+    if info.quantization and array.dtype.kind == "f":
+        if not how.quantize or info.quantization.axis is not None:
+            advice = "" if how.quantize else "; pass --quantize to convert it"
+            raise InputError(f"input {info.name!r} expects {info}, but was given {array.dtype}{advice}")
+        description = f"{array.dtype}{list(array.shape)} quantized to {info.dtype}"
+        array = Encoding(info.dtype, info.quantization).store(array / scales_of(info.quantization))
+    feed.arrays[info.name], feed.descriptions[info.name] = array, description
+
+
+def picture_of(feed: Feed) -> Prepared | None:
+    """The feed's picture, or else a view of its first array that has a picture's shape."""
+    if feed.prepared:
+        return feed.prepared
+    for name, array in feed.arrays.items():
+        if array.ndim == 4 and array.dtype.kind in "fiu" and (axes := layout_of(array.shape)):
+            pixels = array[0] if axes == "NHWC" else array[0].transpose(1, 2, 0)
+            if pixels.dtype != np.uint8:
+                pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
+                pixels = ((pixels - pixels.min()) * 255 / (np.ptp(pixels) or 1)).astype(np.uint8)
+            picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+            return Prepared(array, picture.convert("RGB"), feed.descriptions[name])
+    return None
+
+
+def sample_inputs(model: Model) -> dict[str, NDArray]:
+    """Seeded random inputs of the default sizes. Plain integers may be indices or sizes, so they are all 1."""
+    rng = np.random.default_rng(0)
+
+    def sample(info: TensorInfo) -> NDArray:
+        if info.dtype.kind in "fc":
+            return rng.uniform(-1, 1, info.default_shape).astype(info.dtype)
+        if info.quantization or info.dtype == np.uint8:
+            limits = np.iinfo(info.dtype)
+            return rng.integers(limits.min, limits.max, info.default_shape, info.dtype, endpoint=True)
+        return np.ones(info.default_shape, info.dtype)
+
+    return {info.name: sample(info) for info in model.inputs}

@@ -1,0 +1,121 @@
+"""`ulna inspect`."""
+
+from __future__ import annotations
+
+import dataclasses
+import textwrap
+from collections import Counter
+from typing import Any
+
+import click
+
+from ulna.cli import options
+from ulna.cli.options import Loader
+from ulna.cli.terminal import heading, in_bytes, print_json, say, table, with_prefix
+from ulna.explain.summary import RUNTIME, NodeSummary, Summary, summarize
+from ulna.importers.source import TensorInfo
+
+_LONGEST_VALUE = 100
+
+
+@click.command("inspect", short_help="Show what a model holds, and where each node would run.")
+@options.load_options
+@click.option("--nodes", is_flag=True, help="List each node, instead of counting them by operator.")
+@click.option("--graph", is_flag=True, help="Print the graph before and after optimization.")
+@options.json_option
+def command(loader: Loader, nodes: bool, graph: bool, as_json: bool) -> None:
+    """Show MODEL's inputs, outputs, operators, work and memory, and which backend takes each node and why.
+
+    It compiles nothing. For a model that Ulna cannot run, it lists everything that is missing.
+    """
+    summary = summarize(loader.recipe())
+    if as_json:
+        print_json(_as_json(summary, graph))
+        return
+    say(f"{loader.model}: {summary.format}, {in_bytes(len(loader.file.data))}", bold=True)
+    _print_contents(summary)
+    if summary.nodes:
+        heading("Nodes")
+        (_print_each_node if nodes else _print_node_counts)(summary.nodes)
+    _print_figures(summary)
+    _print_lines("Notes", summary.notes)
+    if graph:
+        _print_lines("Graph as imported", summary.imported_graph.splitlines())
+        _print_lines("Graph as it runs", summary.final_graph.splitlines())
+    _print_lines("Ulna cannot run this model", summary.missing)
+
+
+def _print_contents(summary: Summary) -> None:
+    for title, infos in (("Inputs", summary.inputs), ("Outputs", summary.outputs)):
+        heading(title)
+        table(["", ""], [(info.name, info) for info in infos])
+    if summary.metadata:
+        heading("Metadata")
+        table(["", ""], [(key, _brief(value)) for key, value in summary.metadata.items()])
+    heading("Operators in the file")
+    table([">", ""], [(count, name) for name, count in summary.operators.items()])
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, bytes):
+        return in_bytes(len(value))
+    if isinstance(value, dict):
+        value = ", ".join(f"{key}: {_brief(item)}" for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        value = (f"({len(value)}) " if len(value) > 4 else "") + ", ".join(map(_brief, value[:_LONGEST_VALUE]))
+    return textwrap.shorten(str(value), _LONGEST_VALUE, placeholder=" ...")
+
+
+def _reason(node: NodeSummary) -> str:
+    if node.backend == RUNTIME:
+        return "the runtime drives control flow itself"
+    return "; ".join(f"{name}: {reason}" for name, reason in node.declined.items()) or "first choice"
+
+
+def _print_node_counts(nodes: list[NodeSummary]) -> None:
+    counts = Counter((node.operator, node.backend or "none", _reason(node)) for node in nodes)
+    table([">count", "operator", "backend", "why"], [(count, *key) for key, count in counts.most_common()])
+
+
+def _print_each_node(nodes: list[NodeSummary]) -> None:
+    rows = [(n.operator, ", ".join(n.outputs), n.backend or "none", _reason(n), ", ".join(n.origins)) for n in nodes]
+    table(["operator", "outputs", "backend", "why", "from"], rows)
+
+
+def _print_figures(summary: Summary) -> None:
+    if summary.weight_bytes is None:
+        return
+    rows = [("Weights", in_bytes(summary.weight_bytes))]
+    if summary.working_bytes is not None and summary.multiply_adds is not None:
+        total = sum(summary.multiply_adds.values())
+        shares = ", ".join(f"{n / total:.1%} on {name}" for name, n in summary.multiply_adds.items() if n)
+        rows += [
+            ("Working memory", in_bytes(summary.working_bytes)),
+            ("Multiply-adds", with_prefix(total) + (f" ({shares})" if shares else "")),
+            ("Kernel calls", str(summary.kernel_calls)),
+        ]
+        assumed = [info.name for info in summary.inputs if info.shape != summary.shapes[info.name]]
+        rows += [("For the shape", f"{name} = {list(summary.shapes[name])} (see --shape)") for name in assumed]
+    heading("Work and memory")
+    table(["", ""], rows)
+
+
+def _print_lines(title: str, lines: list[str]) -> None:
+    if lines:
+        heading(title)
+    for line in lines:
+        say(f"  {line}")
+
+
+def _as_json(summary: Summary, with_graphs: bool) -> dict[str, Any]:
+    record = {key: value for key, value in vars(summary).items() if with_graphs or not key.endswith("_graph")}
+    return record | {
+        "inputs": [_tensor_json(info) for info in summary.inputs],
+        "outputs": [_tensor_json(info) for info in summary.outputs],
+        "nodes": [dataclasses.asdict(node) for node in summary.nodes],
+    }
+
+
+def _tensor_json(info: TensorInfo) -> dict[str, Any]:
+    quantization = dataclasses.asdict(info.quantization) if info.quantization else None
+    return {"name": info.name, "shape": info.shape, "dtype": str(info.dtype), "quantization": quantization}

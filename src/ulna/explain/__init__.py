@@ -1,0 +1,1 @@
+"""Explains a model: what it holds, where each node runs, and why."""

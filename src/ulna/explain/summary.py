@@ -1,0 +1,159 @@
+"""What `ulna inspect` tells of a model. It compiles nothing, and goes as far as the model allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ulna.api import _described
+from ulna.backends.protocol import Outline
+from ulna.errors import ModelError, UnsupportedError
+from ulna.importers.source import Request, TensorInfo
+from ulna.ir.graph import Graph
+from ulna.ir.limits import check_limit
+from ulna.ir.printer import format_graph
+from ulna.ir.sizes import GuardFailed, NeedsShapes, Sizes
+from ulna.ops.emitter import NeedsValues
+from ulna.passes import optimize
+from ulna.runtime.placement import Placement, place
+from ulna.runtime.prepare import Recipe, import_graph, working_memory
+from ulna.runtime.program import Program
+
+RUNTIME = "runtime"
+
+
+@dataclass(frozen=True)
+class NodeSummary:
+    """`backend` is `RUNTIME` for control flow, and None where every backend declines the node."""
+
+    operator: str
+    origins: tuple[str, ...]
+    outputs: list[str]
+    backend: str | None
+    declined: dict[str, str]
+
+
+@dataclass
+class Summary:
+    """A figure is None where it cannot be known, and `notes` then say why.
+
+    Attributes:
+        operators: The file's own, with their counts.
+        missing: All that keeps Ulna from running the model.
+        nodes: Ulna's own, after any rewrites.
+        shapes: The input shapes that the figures are for.
+        multiply_adds: By backend.
+    """
+
+    format: str
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+    metadata: dict[str, Any]
+    operators: dict[str, int]
+    missing: list[str]
+    nodes: list[NodeSummary] = field(default_factory=list)
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    multiply_adds: dict[str, int] | None = None
+    kernel_calls: int | None = None
+    weight_bytes: int | None = None
+    working_bytes: int | None = None
+    notes: list[str] = field(default_factory=list)
+    imported_graph: str = ""
+    final_graph: str = ""
+
+
+def summarize(recipe: Recipe) -> Summary:
+    """Raises `ModelError` for an invalid model, but only reports one that is unsupported."""
+    source, request = recipe.source, recipe.request
+    operators = dict(source.operators().most_common())
+    inputs = [replace(info, shape=request.shapes.get(info.name, info.shape)) for info in source.inputs]
+    summary = Summary(source.format, inputs, source.outputs, source.metadata, operators, source.missing(request))
+    summary.shapes = {info.name: request.shapes.get(info.name, info.default_shape) for info in source.inputs}
+    if not summary.missing:
+        try:
+            _add_plan_for_some_shapes(summary, recipe)
+        except UnsupportedError as error:
+            summary.missing += str(error).splitlines()
+        except NeedsValues as need:
+            summary.notes.append(f"The graph depends on the values of {sorted(need.names)}, so it is built in `run`.")
+    return summary
+
+
+def _add_plan_for_some_shapes(summary: Summary, recipe: Recipe) -> None:
+    try:
+        _add_plan(summary, recipe, recipe.request)
+    except NeedsShapes:
+        summary.notes.append("The graph depends on the input sizes, so it is built anew for each.")
+        try:
+            _add_plan(summary, recipe, replace(recipe.request, shapes=summary.shapes))
+        except NeedsShapes as need:
+            raise UnsupportedError(f"the graph's structure depends on data that it computes ({need})") from None
+        except ModelError as error:
+            summary.notes.append(_bad_sizes(error))
+
+
+def _bad_sizes(error: Exception) -> str:
+    return f"The default sizes do not suit this model ({error}). Choose others with --shape to see its work and memory."
+
+
+def _add_plan(summary: Summary, recipe: Recipe, request: Request) -> None:
+    graph = import_graph(recipe.source, request)
+    summary.imported_graph = format_graph(graph)
+    if recipe.settings.optimize:
+        optimize(graph, request.limits)
+    summary.final_graph = format_graph(graph)
+    summary.outputs = [_described(name, tensor) for name, tensor in graph.outputs.items()]
+    constants = {tensor for node in graph.walk() for tensor in node.inputs}
+    summary.weight_bytes = sum(tensor.value.nbytes for tensor in constants if tensor.value is not None)
+    placements = place(graph, recipe.backends)
+    summary.nodes = [_node_summary(placement) for placement in placements.values()]
+    if refused := [placement for placement in placements.values() if placement.is_refused]:
+        summary.missing += dict.fromkeys(f"no chosen backend runs {one.node.op.title}" for one in refused)
+        return
+    program = Program(graph, placements, request.limits)
+    try:
+        _add_figures(summary, program, program.sizes_for(_source_shapes(graph, summary.shapes)))
+    except (GuardFailed, ModelError) as error:
+        if not program.has_free_inputs:
+            raise ModelError(str(error)) from None
+        summary.notes.append(_bad_sizes(error))
+
+
+def _source_shapes(graph: Graph, shapes: dict[str, tuple[int, ...]]) -> list[tuple[int, ...]]:
+    return [*(shapes[name] for name in graph.inputs), *(state.initial.shape for state in graph.state)]
+
+
+def _node_summary(placement: Placement) -> NodeSummary:
+    node = placement.node
+    backend = placement.backend.name if placement.backend else None if placement.is_refused else RUNTIME
+    outputs = [f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" for tensor in node.outputs]
+    return NodeSummary(node.op.title, node.origins, outputs, backend, placement.declined)
+
+
+def _add_figures(summary: Summary, program: Program, sizes: Sizes) -> None:
+    outlines = list(_outlines(program, sizes, summary.notes))
+    calls = [call for outline in outlines for call in outline.calls]
+    summary.kernel_calls, summary.multiply_adds = len(calls), {}
+    for call in calls:
+        summary.multiply_adds[call.backend] = summary.multiply_adds.get(call.backend, 0) + call.multiply_adds
+    summary.notes = list(dict.fromkeys(summary.notes + [note for outline in outlines for note in outline.notes]))
+    summary.working_bytes = working_memory(program, sizes)
+    try:
+        check_limit(program.limits, "memory", summary.working_bytes, "the working memory in bytes")
+    except ModelError as error:
+        summary.missing.append(str(error))
+
+
+def _outlines(program: Program, sizes: Sizes, notes: list[str]) -> Iterator[Outline]:
+    for stage in program.stages:
+        if stage.programs:
+            notes.append("The figures count each branch or loop body once, if its sizes are fixed.")
+        for inner in stage.programs:
+            if not inner.has_free_inputs:
+                yield from _outlines(inner, inner.no_sizes, notes)
+        if stage.nodes[-1].op.measured:
+            notes.append(f"The figures stop before {stage.nodes[-1]}, whose output's size depends on data.")
+            return
+        if stage.executable:
+            yield stage.executable.outline(sizes)

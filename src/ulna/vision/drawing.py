@@ -1,0 +1,99 @@
+"""Draws boxes and masks on pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
+
+from ulna.vision.labels import is_background
+from ulna.vision.pictures import PictureLike, open_picture
+from ulna.vision.results import Detection, Segmentation
+
+_Colour = tuple[int, int, int]
+_Box = tuple[float, float, float, float]
+
+# Light enough for black text, and far apart in hue.
+_PALETTE: list[_Colour] = [
+    (0, 214, 255),
+    (255, 196, 0),
+    (255, 105, 180),
+    (94, 234, 106),
+    (255, 132, 64),
+    (178, 148, 255),
+    (0, 226, 190),
+    (226, 240, 70),
+    (255, 110, 110),
+    (120, 174, 255),
+    (240, 150, 255),
+]
+_MASK_OPACITY = 120
+_LONGEST_LABEL = 40
+
+
+def draw_detections(picture: PictureLike, detections: Iterable[Detection]) -> Image.Image:
+    """A copy of the picture with a captioned box around each detection."""
+    canvas = _Canvas(picture)
+    best_first = sorted(detections, key=lambda found: -found.score)
+    for found in reversed(best_first):
+        canvas.draw.rectangle(found.box, outline=_colour(found.index), width=canvas.stroke)
+    for found in best_first:
+        canvas.caption(f"{_shortened(found.label)} {found.score:.0%}", *found.box[:2], _colour(found.index))
+    return canvas.picture
+
+
+def draw_segmentation(picture: PictureLike, segmentation: Segmentation) -> Image.Image:
+    """A copy of the picture with each class but the background tinted and outlined, and a legend."""
+    canvas = _Canvas(picture)
+    shown = {
+        index: label for index, label in segmentation.labels.items() if not (is_background(label) or label == "class 0")
+    }
+    for index in shown:
+        mask = Image.fromarray(segmentation.classes == index).convert("L").resize(canvas.picture.size)
+        nearness = np.asarray(mask.filter(ImageFilter.BoxBlur(canvas.stroke)))
+        opacity = np.where(nearness < 255, 255, _MASK_OPACITY) * (np.asarray(mask) > 127)
+        canvas.picture.paste(_colour(index), mask=Image.fromarray(opacity.astype(np.uint8)))
+    margin = 3 * canvas.stroke
+    for index, label in shown.items():
+        share = segmentation.shares[index]
+        canvas.caption(f"{_shortened(label)} {share:.{int(share < 0.01)}%}", margin, margin, _colour(index))
+    return canvas.picture
+
+
+def _colour(index: int) -> _Colour:
+    return _PALETTE[index % len(_PALETTE)]
+
+
+def _shortened(label: str) -> str:
+    line = " ".join(label.split())
+    return line if len(line) <= _LONGEST_LABEL else line[: _LONGEST_LABEL - 3] + "..."
+
+
+def _overlap(a: _Box, b: _Box) -> bool:
+    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
+
+
+class _Canvas:
+    """A picture to draw on, with strokes and letters in proportion to its size."""
+
+    def __init__(self, picture: PictureLike) -> None:
+        self.picture = open_picture(picture)
+        self.draw = ImageDraw.Draw(self.picture)
+        extent = sum(self.picture.size) / 2
+        self.stroke = max(round(extent / 220), 1)
+        self._letter_height = max(round(extent / 34), 10)
+        self._font = ImageFont.load_default(self._letter_height)
+        self._captions: list[_Box] = []
+
+    def caption(self, text: str, left: float, top: float, colour: _Colour) -> None:
+        """Sits on the corner (left, top), or hangs from it if there is no room, and moves clear of other captions."""
+        padding = self._letter_height // 3
+        width, height = self.draw.textlength(text, self._font) + 2 * padding, self._letter_height + 2 * padding
+        left = max(min(left, self.picture.width - width), 0)
+        top = top - height + self.stroke if top >= height else top
+        while any(_overlap((left, top, left + width, top + height), other) for other in self._captions):
+            top += self.stroke
+        self._captions.append((left, top, left + width, top + height + self.stroke))
+        self.draw.rectangle((left, top, left + width, top + height), fill=colour)
+        self.draw.text((left + padding, top + height / 2), text, "black", self._font, anchor="lm")
