@@ -13,6 +13,7 @@ from ulna.importers.source import Request, TensorInfo, declare_input, unique_nam
 from ulna.importers.tflite.call import find_operator
 from ulna.importers.tflite.metadata import read_metadata
 from ulna.importers.tflite.model import OMITTED, FileModel, FileOperator, FileTensor, Signature, parse_model
+from ulna.importers.tflite.operators.custom import DETECTION, detection_classes
 from ulna.importers.tflite.storage import quantization_of, unsupported_storage
 from ulna.importers.tflite.subgraphs import check_calls, reachable
 from ulna.importers.tflite.translate import Translation
@@ -48,6 +49,9 @@ class TfliteSource:
         self.outputs = self._infos(self.subgraph.outputs, entry.outputs, "output")
         self.metadata = read_metadata(self.model, file.data)
         self._subgraphs = reachable(self.model, self.subgraph)
+        for node in self.subgraph.operators:
+            if node.name == DETECTION:
+                self.metadata["detection_classes"] = detection_classes(node)
 
     def _infos(self, indices: Sequence[int], exported: dict[str, int], fallback: str) -> list[TensorInfo]:
         aliases: dict[int, list[str]] = {}

@@ -40,12 +40,12 @@ class Variables:
         self._emit = emit
         self._handles: dict[str, int] = {}
         self._state: dict[Hashable, State] = {}
-        self._assigned = self.assigned_by([entry])
+        self._assigned = self._assigned_by(entry)
 
-    def assigned_by(self, entries: Iterable[Subgraph]) -> set[str] | None:
-        """The resource variables that these subgraphs may change, or None if that could be any."""
+    def _assigned_by(self, entry: Subgraph) -> set[str] | None:
+        """The resource variables that a run may change, or None if that could be any."""
         names = set()
-        for subgraph in {found for entry in entries for found in reachable(self._model, entry, {"CALL_ONCE"})}:
+        for subgraph in reachable(self._model, entry, {"CALL_ONCE"}):
             handles = {node.outputs: resource_name(node) for node in _nodes(subgraph, "VAR_HANDLE")}
             for node in _nodes(subgraph, "ASSIGN_VARIABLE"):
                 if node.inputs[:1] not in handles:
@@ -88,7 +88,7 @@ class Variables:
             self.values[name] = Tensor(kind, name, value)
 
     def read_tensor(self, emit: Emitter, declared: FileTensor, shape: Shape) -> Tensor:
-        """A variable tensor starts at zero, in the shape that its first reader needs, so that a batch may be resized."""
+        """A variable tensor starts at zero, in the shape that its first reader needs, so that the batch may change."""
         if emit is not self._emit:
             raise UnsupportedError(f"{declared} keeps state inside a branch or a long loop, which is not implemented")
         if declared not in self.values:

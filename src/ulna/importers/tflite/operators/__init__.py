@@ -1,5 +1,5 @@
 """One module for each family of TFLite's operators. Importing a module enters its operators in the table."""
 
-from ulna.importers.tflite.operators import custom, elementwise, layers, movement
+from ulna.importers.tflite.operators import control, custom, elementwise, indexing, layers, lstm, movement, recurrent
 
-__all__ = ["custom", "elementwise", "layers", "movement"]
+__all__ = ["control", "custom", "elementwise", "indexing", "layers", "lstm", "movement", "recurrent"]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ulna.errors import ModelError, UnsupportedError
 from ulna.importers.tflite.call import FLOAT, REAL, Call, operator
-from ulna.importers.tflite.model import OMITTED
+from ulna.importers.tflite.model import OMITTED, FileOperator
 from ulna.importers.tflite.operators.layers import SAME, VALID, bias_at, convolve_transposed, pool, weights_for
 from ulna.importers.tflite.storage import dtype_of, quantization_of
 from ulna.ir.graph import Tensor
@@ -18,12 +18,14 @@ from ulna.ops.custom import Custom, UserFunction
 from ulna.ops.detection import DetectionPostProcess
 from ulna.ops.window import Window
 
+DETECTION = "TFLite_Detection_PostProcess"
 
-def _attributes(call: Call) -> dict[str, Any]:
+
+def _attributes(node: FileOperator) -> dict[str, Any]:
     """The custom options, which by convention are a FlexBuffer map."""
     from flatbuffers import flexbuffers
 
-    data = call.node.custom_options.tobytes()
+    data = node.custom_options.tobytes()
     budget = 16 * len(data)  # Parts of a FlexBuffer can be shared, so a short one may describe a vast tree.
 
     def decode(reference: Any) -> Any:
@@ -43,8 +45,8 @@ def _attributes(call: Call) -> dict[str, Any]:
     try:
         attributes = decode(flexbuffers.GetRoot(data)) if data else {}
     except Exception as error:  # The library checks nothing, so damage shows as any kind of exception.
-        raise ModelError(f"its custom options are damaged: {error}") from None
-    check(isinstance(attributes, dict), "its custom options are not a map")
+        raise ModelError(f"the custom options of {node.name} are damaged: {error}") from None
+    check(isinstance(attributes, dict), f"the custom options of {node.name} are not a map")
     return attributes
 
 
@@ -55,15 +57,19 @@ def _attribute(attributes: dict[str, Any], name: str, kind: type, default: Any =
             return kind(value)
     except (ValueError, OverflowError):
         pass
-    raise ModelError(f"its option {name} must be a number, not {value!r}")
+    raise ModelError(f"the custom option {name} must be a number, not {value!r}")
 
 
-@operator("TFLite_Detection_PostProcess", REAL, custom=True)
+def detection_classes(node: FileOperator) -> int:
+    return _attribute(_attributes(node), "num_classes", int)
+
+
+@operator(DETECTION, REAL, custom=True)
 def _detection_post_process(call: Call) -> tuple[Tensor, ...]:
-    given = _attributes(call)
+    given = _attributes(call.node)
     y, x, height, width = (_attribute(given, f"{axis}_scale", float) for axis in "yxhw")
     op = DetectionPostProcess(
-        classes=_attribute(given, "num_classes", int),
+        classes=detection_classes(call.node),
         max_detections=_attribute(given, "max_detections", int),
         score_threshold=_attribute(given, "nms_score_threshold", float, 0),
         overlap_threshold=_attribute(given, "nms_iou_threshold", float),
@@ -78,7 +84,7 @@ def _detection_post_process(call: Call) -> tuple[Tensor, ...]:
 @operator("AveragePool3D", REAL, custom=True)
 @operator("MaxPool3D", REAL, custom=True)
 def _pool_3d(call: Call) -> Tensor:
-    given = _attributes(call)
+    given = _attributes(call.node)
     check(given.get("data_format", "NDHWC") == "NDHWC", "its data format must be NDHWC")
     check(given.get("padding") in ("SAME", "VALID"), "its padding must be SAME or VALID")
     for name in ("ksize", "strides"):
@@ -109,7 +115,7 @@ def call_user_function(call: Call) -> tuple[Tensor, ...]:
     if function is None:
         raise UnsupportedError("the operator is not implemented")
     try:
-        attributes = _attributes(call)
+        attributes = _attributes(call.node)
     except ModelError:
         attributes = {"options": call.node.custom_options.tobytes()}
     symbols: list[Dim] = []

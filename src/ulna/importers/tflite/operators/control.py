@@ -1,0 +1,168 @@
+"""Branches, loops, calls, resource variables and random numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+
+from numpy.typing import NDArray
+
+from ulna.errors import InputError, ModelError, UnsupportedError
+from ulna.importers.tflite.call import ANY, FLOAT, Call, operator, reinterpret
+from ulna.importers.tflite.state import resource_name
+from ulna.importers.tflite.storage import quantization_of
+from ulna.importers.tflite.subgraphs import callees
+from ulna.ir.graph import Graph, Tensor
+from ulna.ir.limits import Limits, check_limit
+from ulna.ir.op import check, evaluate_all
+from ulna.ops import flow
+from ulna.ops.compose import requantize
+from ulna.ops.emitter import Emitter
+from ulna.ops.random import Random, RandomStream
+
+
+def _with_variables(
+    call: Call, keys: Sequence[Hashable], body: Callable[[Emitter, list[Tensor]], list[Tensor]]
+) -> flow.Body:
+    """A body that also takes the values of some variables, before its own inputs, and gives them back likewise."""
+    variables = call.scope.translation.variables
+
+    def threaded(emit: Emitter, tensors: list[Tensor]) -> list[Tensor]:
+        outer = variables.values
+        variables.values = outer | dict(zip(keys, tensors))
+        try:
+            results = body(emit, tensors[len(keys) :])
+            # What a variable tensor holds is left only by a body that is emitted in line.
+            outer.update({key: x for key, x in variables.values.items() if not isinstance(key, str)})
+            return [*(variables.values[key] for key in keys), *results]
+        finally:
+            variables.values = outer
+
+    return threaded
+
+
+@operator("IF", ANY, "If")
+def _if(call: Call) -> list[Tensor]:
+    translation, variables = call.scope.translation, call.scope.translation.variables
+    condition, inputs, branches = call.input(0), call.inputs()[1:], callees(translation.model, call.node)
+    check(condition.dtype.kind == "b", f"the condition must be bool, not {condition.dtype}")
+    keys = variables.used_by(branches)
+
+    def body(index: int) -> flow.Body:
+        return _with_variables(call, keys, lambda emit, given: translation.run(branches[index], emit, given).outputs())
+
+    results = flow.branch(call.emit, condition, [*map(variables.values.__getitem__, keys), *inputs], body(0), body(1))
+    variables.values.update(zip(keys, results))
+    return results[len(keys) :]
+
+
+@operator("WHILE", ANY, "While")
+def _while(call: Call) -> list[Tensor]:
+    """What the body hands on untouched is not carried, so that constants and variables' handles stay known."""
+    translation, variables = call.scope.translation, call.scope.translation.variables
+    inputs, (test, body) = call.inputs(), callees(translation.model, call.node)
+    check(len(inputs) == len(body.inputs) == len(body.outputs), "its body does not take and give its values")
+    check(len(test.outputs) == 1, "its condition must give one value")
+    changing = [place for place, (before, after) in enumerate(zip(body.inputs, body.outputs)) if before != after]
+    steady = sorted(set(range(len(inputs))) - set(changing))
+    keys = variables.used_by([test, body])
+
+    def in_order(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [x for _, x in sorted(zip(changing + steady, tensors), key=lambda pair: pair[0])]
+
+    def holds(emit: Emitter, values: list[Tensor]) -> Tensor:
+        (flag,) = translation.run(test, emit, values).outputs()
+        check(flag.dtype.kind == "b", f"its condition must give bool, not {flag.dtype}")
+        return flag
+
+    def step(emit: Emitter, tensors: list[Tensor]) -> list[Tensor]:
+        before = in_order(tensors)
+        after = translation.run(body, emit, before).outputs()
+        kept = [requantize(emit, after[place], before[place].type.encoding(call.rounding)) for place in changing]
+        return [*kept, holds(emit, after)]
+
+    def turn(emit: Emitter, tensors: list[Tensor]) -> list[Tensor]:
+        *carried, flag = _with_variables(call, keys, step)(emit, tensors)
+        return [flag, *carried]
+
+    first_flag = holds(call.emit, inputs)
+    carried = [*map(variables.values.__getitem__, keys), *(inputs[place] for place in changing)]
+    results = flow.loop(call.emit, first_flag, carried, [inputs[place] for place in steady], turn)
+    variables.values.update(zip(keys, results))
+    return in_order([*results[len(keys) :], *(inputs[place] for place in steady)])
+
+
+@operator("STABLEHLO_COMPOSITE", ANY, "StableHLOComposite")
+def _composite(call: Call) -> list[Tensor]:
+    translation = call.scope.translation
+    (decomposition,) = callees(translation.model, call.node)
+    return translation.run(decomposition, call.emit, call.inputs()).outputs()
+
+
+@operator("CALL_ONCE", ANY, "CallOnce")
+def _call_once(call: Call) -> list[Tensor]:
+    """Runs at load. What it assigns is the initial state."""
+    translation, variables = call.scope.translation, call.scope.translation.variables
+    (initializer,) = callees(translation.model, call.node)
+    if initializer in variables.initializers:
+        return []
+    variables.initializers.add(initializer)
+    emit, outer = Emitter(limits=call.emit.limits), variables.values
+    variables.values = {}
+    try:
+        translation.run(initializer, emit, [])
+        assigned = variables.values
+    finally:
+        variables.values = outer
+    values = _evaluate(emit.graph, emit.limits)
+    for name, x in assigned.items():
+        variables.initialize(str(name), x.type, values[x] if x.value is None else x.value)
+    return []
+
+
+def _evaluate(graph: Graph, limits: Limits) -> dict[Tensor, NDArray]:
+    """The values that folding left for run time, such as a large fill."""
+    produced = [tensor for node in graph.nodes for tensor in node.outputs]
+    if any(node.op.measured or node.op.subgraphs for node in graph.nodes):
+        raise UnsupportedError("an initializer with control flow or data-dependent shapes is not implemented")
+    check_limit(limits, "memory", sum(int(tensor.type.nbytes) for tensor in produced), "the initializer's bytes")
+    values: dict[Tensor, NDArray] = {}
+    for node in graph.nodes:
+        inputs = [values[x] if x.value is None else x.value for x in node.inputs]
+        try:
+            values.update(zip(node.outputs, evaluate_all(node.op, node.input_types, inputs)))
+        except InputError as error:
+            raise ModelError(f"node {node}: {error}") from None
+    return values
+
+
+@operator("VAR_HANDLE", ANY, "VarHandle")
+def _var_handle(call: Call) -> Tensor:
+    return call.scope.translation.variables.handle(resource_name(call.node))
+
+
+@operator("READ_VARIABLE", ANY)
+def _read_variable(call: Call) -> Tensor:
+    variables = call.scope.translation.variables
+    value = variables.read(variables.name_of(call.input(0)))
+    return reinterpret(call.emit, value, quantization_of(call.declared_output()))
+
+
+@operator("ASSIGN_VARIABLE", ANY)
+def _assign_variable(call: Call) -> list[Tensor]:
+    """A variable holds bytes, whatever quantization its writers and readers declare."""
+    variables, value = call.scope.translation.variables, call.input(1)
+    name = variables.name_of(call.input(0))
+    variables.values[name] = reinterpret(call.emit, value, variables.values.get(name, value).quantization)
+    return []
+
+
+@operator("RANDOM_STANDARD_NORMAL", FLOAT, "Random")
+@operator("RANDOM_UNIFORM", FLOAT, "Random")
+def _random(call: Call) -> Tensor:
+    """A seed makes the draws repeatable. They are not LiteRT's."""
+    seed = call.scope.translation.request.seed
+    if seed is None and (call.options.seed or call.options.seed2):
+        seed = call.options.seed * 2**32 + call.options.seed2
+    stream = RandomStream(seed, len(call.emit.graph.nodes))
+    shape = call.sizes(0, "the shape", 0)
+    return call.emit.add(Random("uniform" if call.name == "RANDOM_UNIFORM" else "normal", shape, call.dtype, stream))
