@@ -1,10 +1,26 @@
-"""Rewrites that make a graph faster on any backend."""
+"""Rewrites that make a graph faster on any backend. None changes the bytes of a model that computes in integers."""
 
 from ulna.ir.graph import Graph
 from ulna.ir.limits import Limits
+from ulna.ops.movement import Transpose
+from ulna.passes import identities, layout, patterns, products, slicing
+from ulna.passes.constants import fold_constants
+from ulna.passes.driver import Driver
+from ulna.passes.hoisting import hoisting_rules
+
+_SIMPLIFYING = (fold_constants, *identities.RULES, *slicing.RULES, *patterns.RULES, *products.RULES)
 
 
 def optimize(graph: Graph, limits: Limits) -> list[str]:
     """Rewrites a graph and its subgraphs in place. Returns a line for each fusion that was declined, with why."""
-    graph.remove_dead_nodes()
-    return []
+    driver = Driver(graph, limits)
+    if any(isinstance(node.op, Transpose) for node in graph.nodes):
+        # Patterns are recognized before transposes move into them. A transpose of axes of size 1 becomes a reshape
+        # only afterwards, since until then it shows the layout that its neighbours are in.
+        driver.run(_SIMPLIFYING, sweeps=1)
+        driver.run((*_SIMPLIFYING, *layout.SINKING, layout.sink_reshape))
+    driver.run((*_SIMPLIFYING, *layout.SETTLING, *products.LATE_RULES))
+    if hoisting := hoisting_rules(graph):
+        driver.run((*hoisting, *_SIMPLIFYING, *layout.SETTLING))
+    inner = [line for node in graph.nodes for subgraph in node.op.subgraphs for line in optimize(subgraph, limits)]
+    return list(dict.fromkeys(driver.declined + inner))

@@ -1,0 +1,158 @@
+"""Applies rules to a graph in sweeps, each linear in the number of nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ulna.errors import ModelError
+from ulna.ir.graph import Graph, Node, Tensor
+from ulna.ir.limits import Limits
+from ulna.ir.op import Op
+from ulna.ir.patch import Patch
+from ulna.ops.movement import Movement
+from ulna.passes.constants import share_constants
+from ulna.passes.rule import Declined, Draft, Rule
+
+_MOST_SWEEPS = 8
+_PATCHES_PER_NODE = 32  # bounds the work on a graph that keeps the rules busy
+_MOST_ORIGINS = 32
+
+
+class Driver:
+    """Rewrites one graph.
+
+    A sweep visits the nodes in order. A patch's nodes are visited next, so rewrites cascade within the sweep. Later
+    nodes learn of a replaced input when their turn comes.
+    """
+
+    def __init__(self, graph: Graph, limits: Limits) -> None:
+        graph.remove_dead_nodes()
+        self.graph = graph
+        self._draft = Draft(graph, limits)
+        self._readers = self._draft.readers
+        self._reasons: dict[Node, str] = {}
+        self._patches_left = _PATCHES_PER_NODE * len(graph.nodes) + 256
+        self._live: set[Node] = set()
+        self._available: set[Tensor] = set()
+        self._replaced: dict[Tensor, Tensor] = {}
+        self._twins: dict[tuple[Op, tuple[Tensor, ...]], Node] = {}
+
+    @property
+    def declined(self) -> list[str]:
+        """A line for each node left in the graph at which a rule nearly applied."""
+        return [f"{node}: {self._reasons[node]}" for node in self.graph.nodes if node in self._reasons]
+
+    def run(self, rules: Sequence[Rule], sweeps: int = _MOST_SWEEPS) -> None:
+        """Sweeps until nothing changes."""
+        self._index()
+        table: dict[tuple[type, str | None], list[Rule]] = {}
+        for _ in range(sweeps):
+            if not self._sweep(rules, table):
+                break
+
+    def _index(self) -> None:
+        share_constants(self.graph)
+        self._readers.clear()
+        self._readers.update({tensor: {None: None} for tensor in self.graph.results})
+        self._live.clear()
+        for node in self.graph.nodes:
+            self._insert(node)
+
+    def _sweep(self, rules: Sequence[Rule], table: dict[tuple[type, str | None], list[Rule]]) -> bool:
+        graph, patches_before = self.graph, self._patches_left
+        self._available, self._replaced, self._twins = set(graph.sources), {}, {}
+        waiting, visited = graph.nodes[::-1], []
+        while waiting:
+            node = waiting.pop()
+            if node not in self._live:
+                continue
+            if not self._replaced.keys().isdisjoint(node.inputs):
+                node.inputs = tuple(map(self._current, node.inputs))
+            key = (type(node.op), getattr(node.op, "function", None))
+            if key not in table:
+                table[key] = [rule for rule in rules if rule.is_for(node.op)]
+            if patch := self._find_patch(node, table[key]):
+                self._apply(patch)
+                waiting += reversed(patch.nodes)
+            else:
+                visited.append(node)
+                self._available.update(node.outputs)
+        graph.nodes = [node for node in visited if node in self._live]
+        graph.outputs = {name: self._current(tensor) for name, tensor in graph.outputs.items()}
+        for state in graph.state:
+            state.after = self._current(state.after)
+        return self._patches_left != patches_before
+
+    def _current(self, tensor: Tensor) -> Tensor:
+        while tensor in self._replaced:
+            tensor = self._replaced[tensor]
+        return tensor
+
+    def _find_patch(self, node: Node, rules: Sequence[Rule]) -> Patch | None:
+        if not node.op.is_pure or node.op.measured or self._patches_left <= 0:
+            return None
+        twin = self._twins.setdefault((node.op, node.inputs), node)
+        if twin is not node and twin in self._live:
+            return Patch(node, (), twin.outputs)
+        self._twins[node.op, node.inputs] = node
+        space = self.graph.space
+        zero_guards, sign_guards = len(space.zero_guards), len(space.sign_guards)
+        for rule in rules:
+            try:
+                if patch := rule.propose(self._draft, node):
+                    patch.verify(self._available)
+                    return patch
+            except (Declined, ModelError) as reason:
+                self._reasons[node] = f"{rule.name}: {reason}"
+            # What an abandoned draft assumed about free sizes need not hold.
+            while len(space.zero_guards) > zero_guards:
+                space.zero_guards.popitem()
+            while len(space.sign_guards) > sign_guards:
+                space.sign_guards.popitem()
+        return None
+
+    def _apply(self, patch: Patch) -> None:
+        self._patches_left -= 1
+        for node in patch.nodes:
+            self._insert(node)
+        for old, new in zip(patch.target.outputs, patch.outputs):
+            self._replaced[old] = new
+            self._readers.setdefault(new, {}).update(self._readers.pop(old, {}))
+            new.name = new.name or old.name
+        _pass_on_origins(self._remove_unread([*patch.nodes, patch.target]), patch)
+
+    def _insert(self, node: Node) -> None:
+        self._live.add(node)
+        for tensor in node.inputs:
+            self._readers.setdefault(tensor, {})[node] = None
+
+    def _remove_unread(self, suspects: list[Node]) -> list[Node]:
+        """Removes the suspects that nothing reads, and what only they read. Returns those nodes, last first."""
+        removed = []
+        while suspects:
+            node = suspects.pop()
+            if node not in self._live or node.op.measured or any(map(self._readers.get, node.outputs)):
+                continue
+            self._live.remove(node)
+            removed.append(node)
+            for tensor in node.inputs:
+                readers = self._readers.get(tensor, {})
+                readers.pop(node, None)
+                if not readers:
+                    self._readers.pop(tensor, None)
+                    if tensor.producer:
+                        suspects.append(tensor.producer)
+        return removed
+
+
+def _pass_on_origins(removed: Sequence[Node], patch: Patch) -> None:
+    """A removed node's origins go to a new node of its kind or, if it did arithmetic, to the node that does it now."""
+    by_kind = {type(node.op): node for node in patch.nodes}
+    working = (node for node in patch.nodes if not isinstance(node.op, Movement))
+    main = next(working, None) or patch.outputs[0].producer
+    for node in reversed(removed):
+        heir = by_kind.get(type(node.op)) or (None if isinstance(node.op, Movement) else main)
+        if heir:
+            heir.origins = tuple(dict.fromkeys(heir.origins + node.origins))[:_MOST_ORIGINS]
+    for node in patch.nodes:
+        node.origins = node.origins or patch.target.origins

@@ -1,0 +1,177 @@
+"""Rules that move transposes and reshapes towards the outputs, until they meet their inverses and cancel."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ulna.ir.graph import Node, Tensor
+from ulna.ir.op import Op
+from ulna.ir.sizes import Shape
+from ulna.ops.compose import reshape, transpose
+from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
+from ulna.ops.pooling import AveragePool, MaxPool
+from ulna.ops.products import Conv
+from ulna.ops.reduction import ArgReduce, Reduce, Softmax
+from ulna.ops.resize import Resize
+from ulna.passes.match import ELEMENTWISE, has_per_axis_scales, maker, source
+from ulna.passes.permutations import Permutation, inverse, keeps_order, permuted, reshape_first
+from ulna.passes.rule import Draft, rule
+
+_CHANNEL_LAST = (Conv, MaxPool, AveragePool, Resize)
+_LOOK_BACK = 12  # nodes searched for the convolution that a tensor's layout comes from
+
+
+def _is_channel_last(tensor: Tensor) -> bool:
+    """Whether a tensor lies as a nearby convolution or pooling left it, so that the next will want it so too."""
+    nearby = [tensor]
+    for _, current in zip(range(_LOOK_BACK), nearby):
+        op = current.producer and current.producer.op
+        if isinstance(op, _CHANNEL_LAST):
+            return True
+        if current.producer and isinstance(op, (*ELEMENTWISE, Concat, Slice, Pad, Reshape)):
+            nearby += [x for x in current.producer.inputs[:_LOOK_BACK] if x.value is None]
+    return False
+
+
+def _widened(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _undone(tensor: Tensor, permutation: Permutation) -> tuple[Tensor, Shape, Permutation]:
+    """What undoing `permutation` on an operand comes to: a tensor, its shape at full rank and one transpose of it."""
+    rank, back = len(permutation), inverse(permutation)
+    if own := maker(tensor, Transpose):
+        added = rank - tensor.rank
+        first = (*range(added), *(axis + added for axis in own.permutation))
+        return source(tensor), _widened(source(tensor).shape, rank), permuted(first, back)
+    return tensor, _widened(tensor.shape, rank), back
+
+
+def _is_free_to_undo(tensor: Tensor, permutation: Permutation) -> bool:
+    origin, shape, order = _undone(tensor, permutation)
+    return origin.value is not None or keeps_order(shape, order)
+
+
+def _undo(draft: Draft, tensor: Tensor, permutation: Permutation) -> Tensor:
+    if tensor.type.size == 1 and tensor.rank < len(permutation):
+        return tensor
+    origin, shape, order = _undone(tensor, permutation)
+    if keeps_order(shape, order):
+        return reshape(draft, origin, permuted(shape, order))
+    return transpose(draft, reshape(draft, origin, shape), order)
+
+
+@rule(*ELEMENTWISE, Concat)
+def sink_transposed_operands(draft: Draft, node: Node, op: Op) -> Tensor | None:
+    """Computes in the layout that an operand had before its transpose, if the other operands can follow."""
+    for tensor in node.inputs:
+        first = maker(tensor, Transpose)
+        if not first or not (isinstance(op, Concat) or tensor.rank == node.output.rank):
+            continue
+        permutation, back = first.permutation, inverse(first.permutation)
+        is_trivial = keeps_order(source(tensor).shape, permutation)
+        is_stretched = not isinstance(op, Concat) and any(a == 1 != b for a, b in zip(tensor.shape, node.output.shape))
+        if (is_stretched or is_trivial) and not keeps_order(node.output.shape, back):
+            continue
+        costly = [x for x in node.inputs if not _is_free_to_undo(x, permutation)]
+        # A new transpose pays off only towards a convolution's layout. Having one direction also ends the rewriting.
+        if costly and (not _is_channel_last(source(tensor)) or any(map(_is_held_in_place, costly))):
+            return None
+        if has_per_axis_scales(node):
+            return None
+        moved = Concat(permutation[op.axis]) if isinstance(op, Concat) else op
+        return transpose(draft, draft.add(moved, *(_undo(draft, x, permutation) for x in node.inputs)), permutation)
+    return None
+
+
+def _is_held_in_place(tensor: Tensor) -> bool:
+    return _is_channel_last(source(tensor) if maker(tensor, Transpose) else tensor)
+
+
+@rule(Slice, Pad, Reduce, ArgReduce, Softmax)
+def sink_transpose(draft: Draft, node: Node, op: Slice | Pad | Reduce | ArgReduce | Softmax) -> Tensor | None:
+    (x,) = node.inputs
+    first = maker(x, Transpose)
+    if not first or has_per_axis_scales(node):
+        return None
+    permutation, back, last = first.permutation, inverse(first.permutation), x.rank - 1
+    moved: Op
+    if isinstance(op, Slice):
+        moved = Slice(permuted(op.starts, back), permuted(op.sizes, back), permuted(op.steps, back))
+    elif isinstance(op, Pad):
+        moved = replace(op, widths=permuted(op.widths, back))
+    elif x.quantization and (getattr(op, "kind", None) == "prod" or getattr(op, "log", False)):
+        return None  # These round on the way, so another order might give other bytes.
+    elif isinstance(op, Reduce):
+        moved = replace(op, axes=tuple(sorted(permutation[axis] for axis in op.axes)))
+    elif op.axis == last != permutation[last]:
+        return None  # Kernels are quickest along the last axis.
+    else:
+        moved = replace(op, axis=permutation[op.axis])
+    return transpose(draft, draft.add(moved, source(x)), permutation)
+
+
+@rule(Reshape)
+def sink_transpose_through_reshape(draft: Draft, node: Node, op: Reshape) -> Tensor | None:
+    (x,) = node.inputs
+    first = maker(x, Transpose)
+    if not first or x.type.is_per_axis or not (swap := reshape_first(source(x).shape, first.permutation, op.shape)):
+        return None
+    origin = source(x)
+    if swap.before:
+        # A channel shuffle becomes two transposes, which pays only if the second meets a convolution's.
+        if keeps_order(swap.shape, swap.after) or draft.is_shared(x) or not _is_channel_last(origin):
+            return None
+        origin = transpose(draft, origin, swap.before)
+    return transpose(draft, reshape(draft, origin, swap.shape), swap.after)
+
+
+@rule(Transpose)
+def merge_transposes_around_reshape(draft: Draft, node: Node, op: Transpose) -> Tensor | None:
+    (x,) = node.inputs
+    if not maker(x, Reshape) or not maker(inner := source(x), Transpose) or x.type.is_per_axis:
+        return None
+    # Read backwards, the last two steps are a transpose and a reshape.
+    swap = reshape_first(node.output.shape, inverse(op.permutation), inner.shape)
+    if not swap or swap.before:
+        return None
+    return reshape(draft, transpose(draft, inner, inverse(swap.after)), node.output.shape)
+
+
+@rule(Transpose)
+def transpose_as_reshape(draft: Draft, node: Node, op: Transpose) -> Tensor | None:
+    (x,) = node.inputs
+    return reshape(draft, x, node.output.shape) if keeps_order(x.shape, op.permutation) else None
+
+
+@rule(*ELEMENTWISE)
+def sink_reshape(draft: Draft, node: Node, op: Op) -> Tensor | None:
+    """Brings an elementwise operator next to the node that made its operand, into which it may fold or fuse."""
+    computed = [x for x in node.inputs if x.value is None and x.type.size != 1]
+    shape = node.output.shape
+    if not computed or not all(maker(x, Reshape) and x.shape == shape and not draft.is_shared(x) for x in computed):
+        return None
+    original = source(computed[0]).shape
+    if any(source(x).shape != original for x in computed) or has_per_axis_scales(node):
+        return None
+    shapes = [original if x in computed else _operand_shape(x, shape, original) for x in node.inputs]
+    if None in shapes:
+        return None
+    inputs = [source(x) if x in computed else reshape(draft, x, new or ()) for x, new in zip(node.inputs, shapes)]
+    return reshape(draft, draft.add(op, *inputs), shape)
+
+
+def _operand_shape(operand: Tensor, shape: Shape, original: Shape) -> Shape | None:
+    """The shape in which an operand that broadcasts against `shape` does the same against `original`."""
+    size = operand.type.size
+    if size == 1:
+        return ()
+    if operand.shape == shape:
+        return original
+    wide = [axis for axis, length in enumerate(_widened(operand.shape, len(shape))) if length != 1]
+    is_per_channel = len(wide) == 1 and all(length == 1 for length in shape[wide[0] + 1 :])
+    return (size,) if is_per_channel and original[-1:] == (size,) else None
+
+
+SINKING = (sink_transposed_operands, sink_transpose, sink_transpose_through_reshape)
+SETTLING = (transpose_as_reshape, merge_transposes_around_reshape, sink_reshape)
