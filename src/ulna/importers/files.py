@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,11 +22,19 @@ _OTHER_FILES = {
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A model's bytes, what to call it in messages, and the folder that may hold its external data."""
+    """A model's bytes, what to call it in messages, and where its external data may lie.
+
+    Attributes:
+        folder: The folder that the model is in.
+        link_folder: Where the model is a link, the folder that it points into. Download caches are laid out so.
+        fetch: For a model from a hub, downloads a file by its path from the model's folder.
+    """
 
     data: bytes
     name: str = "the model"
     folder: Path | None = None
+    link_folder: Path | None = None
+    fetch: Callable[[str], Path] | None = None
 
 
 def read_model(model: str | os.PathLike[str] | bytes | bytearray | memoryview) -> ModelFile:
@@ -39,7 +48,7 @@ def read_model(model: str | os.PathLike[str] | bytes | bytearray | memoryview) -
         raise ModelError(f"a model is a path, bytes, an hf:// address or a built graph, not {type(model).__name__}")
     path = Path(model)
     try:
-        return ModelFile(path.read_bytes(), str(path), path.absolute().parent)
+        return ModelFile(path.read_bytes(), str(path), path.absolute().parent, path.resolve().parent)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read the model {path}: {getattr(error, 'strerror', error)}") from None
 

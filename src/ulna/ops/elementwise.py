@@ -50,6 +50,8 @@ UNARY: dict[str, Function] = {
     "rsqrt": Function(lambda x: 1 / np.sqrt(x)),
     "exp": Function(np.exp),
     "log": Function(np.log),
+    "expm1": Function(np.expm1),
+    "log1p": Function(np.log1p),
     "erf": Function(_erf),
     "logistic": Function(lambda x: 1 / (1 + np.exp(-x))),
     "softplus": Function(lambda x: np.logaddexp(x, 0)),

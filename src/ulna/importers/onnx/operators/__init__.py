@@ -1,0 +1,15 @@
+"""One module for each family of ONNX operators. Importing a module adds its translators to the table."""
+
+from ulna.importers.onnx.operators import (  # noqa: F401
+    elementwise,
+    generators,
+    indexing,
+    microsoft,
+    movement,
+    normalization,
+    pooling,
+    products,
+    quantized,
+    reduction,
+    resize,
+)

@@ -1,0 +1,173 @@
+"""ONNX Runtime's own operators, which its quantizer and its optimizer write."""
+
+from __future__ import annotations
+
+from ulna.errors import UnsupportedError
+from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.encodings import quantize
+from ulna.importers.onnx.operators.elementwise import activate, combine
+from ulna.importers.onnx.operators.movement import channels_first, channels_last
+from ulna.importers.onnx.operators.pooling import average_pixels
+from ulna.importers.onnx.operators.products import general_product, multiply_matrices
+from ulna.importers.onnx.operators.quantized import centre, dynamic_quantize, matmul_integer, operand, result
+from ulna.importers.onnx.operators.reduction import reduce_real, reduced_axes, softmax_of
+from ulna.importers.onnx.table import translates
+from ulna.ir.graph import Tensor
+from ulna.ir.op import check
+from ulna.ir.types import FLOAT32
+from ulna.ops.compose import cast, concat, move_axis, reshape
+from ulna.ops.reduction import Normalize
+
+
+def _named(*names: str) -> list[str]:
+    return [f"com.microsoft.{name}" for name in names]
+
+
+def _needed(*inputs: Tensor | None) -> list[Tensor]:
+    """For required inputs that follow optional ones."""
+    check(all(inputs), "an input that it needs is left out")
+    return list(filter(None, inputs))
+
+
+@translates(*_named("QLinearAdd", "QLinearMul"), takes="stored", gives="stored")
+def qlinear_binary(call: Call, *inputs: Tensor | None) -> Tensor:
+    check(len(inputs) in (7, 8), f"it cannot take {len(inputs)} inputs")
+    a, a_scale, b, b_scale, scale = _needed(*(inputs[index] for index in (0, 1, 3, 4, 6)))
+    output = result(call, scale, [*inputs, None][7], a.dtype)
+    a, b = operand(call, a, a_scale, inputs[2]), operand(call, b, b_scale, inputs[5])
+    return combine(call, "add" if call.op_type == "QLinearAdd" else "multiply", a, b, output)
+
+
+@translates(
+    *_named("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearReduceMean"),
+    *_named("QLinearAveragePool", "QLinearGlobalAveragePool"),
+    takes="stored",
+    gives="stored",
+)
+def qlinear_unary(
+    call: Call,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor | None = None,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+) -> Tensor:
+    x, output = operand(call, x, x_scale, x_zero), result(call, _needed(scale)[0], zero_point, x.dtype)
+    if call.op_type == "QLinearSigmoid":
+        return activate(call, "logistic", x, output=output)
+    if call.op_type == "QLinearLeakyRelu":
+        return activate(call, "leaky_relu", x, call.number("alpha", 0.01), output=output)
+    if call.op_type == "QLinearSoftmax":
+        return softmax_of(call, x, call.integer("opset"), output)
+    if call.op_type == "QLinearReduceMean":
+        return reduce_real(call, x, "mean", reduced_axes(call, x, None), call.flag("keepdims", True), output)
+    is_last = call.flag("channels_last")
+    pixels = x if is_last else channels_last(call, x)
+    if call.op_type == "QLinearAveragePool":
+        y = average_pixels(call, pixels, output)
+    else:
+        y = reduce_real(call, pixels, "mean", range(1, x.rank - 1), True, output)
+    return y if is_last else channels_first(call, y)
+
+
+@translates(*_named("QLinearConcat"), takes="stored", gives="stored")
+def qlinear_concat(call: Call, scale: Tensor, zero_point: Tensor, *rest: Tensor | None) -> Tensor:
+    check(rest and len(rest) % 3 == 0, "each input needs a scale and a zero point")
+    output, given = result(call, scale, zero_point, zero_point.dtype), _needed(*rest)
+    parts = [
+        quantize(call.emit, operand(call, *triple), output) for triple in zip(given[::3], given[1::3], given[2::3])
+    ]
+    return concat(call.emit, parts, call.integer("axis"))
+
+
+@translates(*_named("QLinearWhere"), takes="stored", gives="stored")
+def qlinear_where(call: Call, condition: Tensor, *rest: Tensor | None) -> Tensor:
+    check(len(rest) == 8, f"it cannot take {len(rest) + 1} inputs")
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = _needed(*rest)
+    output = result(call, scale, zero_point, a.dtype)
+    choices = operand(call, a, a_scale, a_zero), operand(call, b, b_scale, b_zero)
+    return call.select(condition, *(quantize(call.emit, choice, output) for choice in choices))
+
+
+@translates(*_named("QGemm"), takes="stored", gives="stored")
+def quantized_gemm(
+    call: Call,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    zero_point: Tensor | None = None,
+) -> Tensor:
+    emit, plain, is_transposed = call.emit, call.scope.plain, call.flag("transB")
+    check(a.rank == b.rank == 2, f"{a.type} and {b.type} are not both matrices")
+    output = scale and result(call, scale, zero_point, a.dtype)
+    is_bias = bias is None or bias.shape == (b.shape[not is_transposed],)
+    if call.number("alpha", 1.0) == 1 and is_bias and b.value is not None:
+        a, b = operand(call, a, a_scale, a_zero), operand(call, b, b_scale, b_zero, 0 if is_transposed else 1)
+        return general_product(call, a, b, bias and plain(bias), output)
+    a, b = (move_axis(emit, plain(x), 0, int(call.flag(name))) for x, name in ((a, "transA"), (b, "transB")))
+    sums = call.affine(matmul_integer(call, a, b, a_zero, b_zero), None, bias)
+    y = call.multiply(
+        cast(emit, sums, FLOAT32), call.affine(call.multiply(a_scale, b_scale), call.number("alpha", 1.0))
+    )
+    return quantize(emit, y, output) if output else y
+
+
+@translates(*_named("MatMulIntegerToFloat"))
+def matmul_integer_to_float(
+    call: Call,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero: Tensor | None = None,
+    b_zero: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    sums = multiply_matrices(call, centre(call, a, a_zero), centre(call, b, b_zero))
+    scales = [reshape(call.emit, x, ()) if x.type.size == 1 else x for x in (a_scale, b_scale)]
+    y = call.multiply(cast(call.emit, sums, FLOAT32), call.multiply(*(cast(call.emit, x, FLOAT32) for x in scales)))
+    return call.affine(cast(call.emit, y, a_scale.dtype), None, bias)
+
+
+@translates(*_named("DynamicQuantizeMatMul"))
+def dynamic_matmul(
+    call: Call, a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    steps, scale, zero_point = dynamic_quantize(call, a)
+    return matmul_integer_to_float(call, steps, b, scale, b_scale, zero_point, b_zero, bias)
+
+
+@translates(*_named("FusedMatMul", "TransposeMatMul"))
+def fused_matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
+    def arranged(x: Tensor, letter: str) -> Tensor:
+        x = move_axis(call.emit, x, 0, -2) if call.flag(f"transBatch{letter}") else x
+        return move_axis(call.emit, x, -1, -2) if call.flag(f"trans{letter}") and x.rank > 1 else x
+
+    return call.affine(multiply_matrices(call, arranged(a, "A"), arranged(b, "B")), call.number("alpha", 1.0))
+
+
+@translates(*_named("BiasGelu", "FastGelu"))
+def bias_gelu(call: Call, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return call.unary("gelu" if call.op_type == "BiasGelu" else "gelu_tanh", call.affine(x, None, bias))
+
+
+@translates(*_named("QuickGelu"))
+def quick_gelu(call: Call, x: Tensor) -> Tensor:
+    return call.multiply(x, call.unary("logistic", call.affine(x, call.number("alpha", 1.702))))
+
+
+@translates(*_named("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), note="without its statistics")
+def skip_layer_norm(call: Call, x: Tensor, skip: Tensor, scale: Tensor, *rest: Tensor | None) -> list[Tensor]:
+    if call.gives(1) or call.gives(2):
+        raise UnsupportedError("its statistics serve training, which is not implemented")
+    is_rms = "Simplified" in call.op_type
+    check(len(rest) <= 2 - is_rms, f"it cannot take {len(rest) + 3} inputs")
+    offset, bias = [*[None] * is_rms, *rest, None, None][:2]
+    total = call.affine(call.add(x, skip), None, bias)
+    op = Normalize("rms" if is_rms else "layer", call.number("epsilon", 1e-12))
+    return [call.affine(call.emit.add(op, total), scale, offset), total, total, total]

@@ -1,0 +1,226 @@
+"""Operators that read shapes, and those that move elements by a fixed rule."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ulna.errors import UnsupportedError
+from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.table import translates
+from ulna.ir.graph import Tensor
+from ulna.ir.op import check, check_axis
+from ulna.ir.sizes import (
+    LARGEST_SIZE,
+    Dim,
+    NeedsShapes,
+    Size,
+    bounds,
+    ceil_div,
+    larger,
+    product,
+    require_equal,
+    smaller,
+)
+from ulna.ir.types import INT64
+from ulna.ops import blocks, compose
+from ulna.ops.elementwise import broadcast_shapes
+from ulna.ops.movement import Pad
+
+
+def channels_last(call: Call, x: Tensor) -> Tensor:
+    check(x.rank >= 2, f"{x.type} has no channel axis")
+    return compose.move_axis(call.emit, x, 1, -1)
+
+
+def channels_first(call: Call, x: Tensor) -> Tensor:
+    return compose.move_axis(call.emit, x, -1, 1)
+
+
+def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
+    counted = [check_axis(axis, rank) for axis in axes]
+    check(len(set(counted)) == len(counted), f"the axes {list(axes)} repeat")
+    return counted
+
+
+@translates("Shape", takes="any", widens=True)
+def shape_of(call: Call, x: Tensor) -> Tensor:
+    return call.emit.size_values(x.shape[call.integer("start", 0) : call.integer("end", x.rank)], INT64)
+
+
+@translates("Size", takes="any", widens=True)
+def size_of(call: Call, x: Tensor) -> Tensor:
+    return call.emit.size_values([x.type.size], INT64, ())
+
+
+@translates("Identity", moves="first", widens=True)
+def identity(call: Call, x: Tensor) -> Tensor:
+    return x
+
+
+@translates("Dropout", moves="first", note="not in training mode")
+def dropout(call: Call, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None) -> list[Tensor]:
+    if training and call.single(training, "the training mode") and (not ratio or call.single(ratio, "the ratio")):
+        raise UnsupportedError("training is not implemented; export the model in evaluation mode")
+    if not call.gives(1):
+        return [x]
+    return [x, compose.broadcast(call.emit, call.scalar(1, bool if call.opset >= 10 else call.real(x).dtype), x.shape)]
+
+
+@translates("Reshape", moves="first")
+def reshape(call: Call, x: Tensor, target: Tensor | None = None) -> Tensor:
+    sizes = list(call.shape(target) if target else call.integers("shape"))
+    if not call.flag("allowzero"):
+        check(0 not in sizes[x.rank :], f"a 0 in {sizes} has no size of {x.type} to copy")
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    return compose.reshape(call.emit, x, sizes)
+
+
+@translates("Flatten", moves="first")
+def flatten(call: Call, x: Tensor) -> Tensor:
+    axis = call.integer("axis", 1)
+    check(-x.rank <= axis <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
+    return compose.reshape(call.emit, x, (product(x.shape[:axis]), product(x.shape[axis:])))
+
+
+@translates("Squeeze", moves="first")
+def squeeze(call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
+    axes = call.axes(given)
+    if axes is None:
+        if any(isinstance(size, Dim) and bounds(size)[0] <= 1 for size in x.shape):
+            raise NeedsShapes("which sizes are 1 decides the rank of a Squeeze")
+        axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+    for axis in axes:
+        require_equal(x.shape[check_axis(axis, x.rank)], 1, f"the size of the squeezed axis {axis} and one")
+    return compose.squeeze_axes(call.emit, x, axes)
+
+
+@translates("Unsqueeze", moves="first")
+def unsqueeze(call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
+    axes = call.axes(given)
+    check(axes is not None, "the axes are missing")
+    return compose.expand_axes(call.emit, x, axes or ())
+
+
+@translates("Transpose", moves="first")
+def transpose(call: Call, x: Tensor) -> Tensor:
+    order = call.integers("perm", range(x.rank)[::-1])
+    check(len(order) == x.rank, f"{list(order)} does not permute {x.rank} axes")
+    return compose.transpose(call.emit, x, order)
+
+
+@translates("Concat", moves="all")
+def concat(call: Call, first: Tensor, *rest: Tensor) -> Tensor:
+    return compose.concat(call.emit, [first, *rest], call.axis(first))
+
+
+@translates("Split", moves="first")
+def split(call: Call, x: Tensor, given: Tensor | None = None) -> list[Tensor]:
+    axis, count = call.axis(x, 0), len(call.node.outputs)
+    length = x.shape[axis]
+    sizes = call.shape(given) if given else call.integers("split", ())
+    if not sizes:
+        check(call.integer("num_outputs", count) == count, f"num_outputs does not match its {count} outputs")
+        if "num_outputs" not in call.attributes:
+            require_equal(length % count, 0, f"the remainder of {length} over {count} equal parts and zero")
+        each = ceil_div(length, count)
+        sizes = (*[each] * (count - 1), length - each * (count - 1))
+    check(len(sizes) == count, f"there are {len(sizes)} sizes for {count} outputs")
+    require_equal(sum(sizes), length, "the sum of the parts and the size of the axis")
+    return compose.split(call.emit, x, axis, sizes)
+
+
+@translates("Slice", moves="first")
+def slice_(
+    call: Call,
+    x: Tensor,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    firsts = call.emit.sizes_of(starts, "the starts") if starts else call.integers("starts")
+    lasts = call.emit.sizes_of(ends, "the ends") if ends else call.integers("ends")
+    named = distinct_axes(call.axes(axes) or range(len(firsts)), x.rank)
+    strides = call.axes(steps, "steps") or (1,) * len(firsts)
+    check(len(firsts) == len(lasts) == len(named) == len(strides), "its starts, ends, axes and steps differ in length")
+    origin: list[Size] = [0] * x.rank
+    sizes, all_steps = list(x.shape), [1] * x.rank
+    for axis, first, last, step in zip(named, firsts, lasts, strides):
+        all_steps[axis] = max(min(step, LARGEST_SIZE), -LARGEST_SIZE)
+        origin[axis], sizes[axis] = _slice_range(x.shape[axis], first, last, all_steps[axis])
+    return compose.view(call.emit, x, origin, sizes, all_steps)
+
+
+def _slice_range(length: Size, start: Size, stop: Size, step: int) -> tuple[Size, Size]:
+    """Exporters write "to the end" as a huge number, which would stay in the formula of a free size."""
+    is_open = isinstance(stop, int) and (stop >= LARGEST_SIZE if step > 0 else stop <= -LARGEST_SIZE)
+    if step < 0 and bounds(start)[1] < 0 and length != 0:
+        start = larger(start, -length)  # Unlike Python, ONNX moves a start before the front to the first element.
+    return compose.slice_range(length, start, None if is_open else stop, step)
+
+
+@translates("Expand", moves="first")
+def expand(call: Call, x: Tensor, target: Tensor) -> Tensor:
+    return compose.broadcast(call.emit, x, broadcast_shapes(x.shape, call.shape(target)))
+
+
+@translates("Tile", moves="first")
+def tile(call: Call, x: Tensor, repeats: Tensor) -> Tensor:
+    return compose.tile(call.emit, x, call.emit.sizes_of(repeats, "the repeats", 0))
+
+
+@translates("Pad", moves="first")
+def pad(
+    call: Call, x: Tensor, pads: Tensor | None = None, fill: Tensor | None = None, axes: Tensor | None = None
+) -> Tensor:
+    mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
+    amounts = call.emit.sizes_of(pads, "the pads") if pads else call.integers("pads")
+    named = distinct_axes(call.axes(axes) or range(x.rank), x.rank)
+    check(len(amounts) == 2 * len(named), f"there are {len(amounts)} pads for {len(named)} axes")
+    by_axis = dict(zip(named, zip(amounts, amounts[len(named) :])))
+    signed = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
+    kept = [size + smaller(before, 0) + smaller(after, 0) for size, (before, after) in zip(x.shape, signed)]
+    x = compose.view(call.emit, x, [larger(-before, 0) for before, _ in signed], kept)
+    widths = tuple((larger(before, 0), larger(after, 0)) for before, after in signed)
+    if mode != "constant":
+        return call.emit.add(Pad(widths, mode), x)
+    if fill and fill.type.size != 0 and fill.value is None:
+        x = call.real(x) if call.is_dequantized(0) else call.scope.plain(x)
+        inside = compose.pad(call.emit, compose.broadcast(call.emit, call.scalar(True, bool), x.shape), widths)
+        return call.select(inside, compose.pad(call.emit, x, widths), compose.reshape(call.emit, fill, ()))
+    value = call.single(fill, "the value") if fill and fill.type.size != 0 else call.number("value", 0.0)
+    if call.is_dequantized(0) and x.quantization:
+        return compose.pad(call.emit, call.real(x) if value else x, widths, value or None)
+    return compose.pad(call.emit, x, widths, value if value or x.quantization else None)
+
+
+def _block(call: Call, x: Tensor) -> tuple[int, bool]:
+    check(x.rank == 4, f"it takes a tensor of rank 4, not {x.type}")
+    side = call.integer("blocksize")
+    check(side >= 1, f"the block size is {side}")
+    return side, call.choice("mode", "DCR", "CRD") == "CRD"
+
+
+@translates("DepthToSpace", moves="first")
+def depth_to_space(call: Call, x: Tensor) -> Tensor:
+    side, depth_first = _block(call, x)
+    groups = x.shape[1] // side**2 if depth_first else 1
+    return channels_first(call, blocks.depth_to_space(call.emit, channels_last(call, x), (side, side), groups))
+
+
+@translates("SpaceToDepth", moves="first")
+def space_to_depth(call: Call, x: Tensor) -> Tensor:
+    side, depth_first = _block(call, x)
+    y = blocks.space_to_depth(call.emit, channels_last(call, x), (side, side))
+    if depth_first:
+        parts = compose.reshape(call.emit, y, (*y.shape[:3], side * side, x.shape[1]))
+        y = compose.reshape(call.emit, compose.move_axis(call.emit, parts, 3, 4), y.shape)
+    return channels_first(call, y)
+
+
+@translates("Trilu")
+def trilu(call: Call, x: Tensor, diagonal: Tensor | None = None) -> Tensor:
+    check(x.rank >= 2, f"it takes matrices, not {x.type}")
+    offsets = call.subtract(call.positions(x.shape[-1], 1, 2), call.positions(x.shape[-2], 0, 2))
+    limit = compose.reshape(call.emit, diagonal, ()) if diagonal else 0
+    return call.select(call.binary("greater_equal" if call.flag("upper", True) else "less_equal", offsets, limit), x, 0)

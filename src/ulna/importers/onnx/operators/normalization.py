@@ -1,0 +1,112 @@
+"""Normalizations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from ulna.errors import UnsupportedError
+from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.table import translates
+from ulna.ir.graph import Tensor
+from ulna.ir.op import check
+from ulna.ir.sizes import Size, product, require_equal
+from ulna.ir.types import FLOAT32
+from ulna.ops.compose import cast, move_axis, reduce, reshape
+from ulna.ops.pooling import AveragePool
+from ulna.ops.reduction import Normalize
+from ulna.ops.window import Window
+
+
+def _epsilon(call: Call) -> float:
+    return call.number("epsilon", float(np.float32(1e-5)))
+
+
+def _per_channel(call: Call, values: Tensor, x: Tensor) -> Tensor:
+    return reshape(call.emit, cast(call.emit, values, x.dtype), (x.shape[1], *[1] * (x.rank - 2)))
+
+
+def _normalize_from(
+    call: Call, kind: Literal["layer", "rms"], x: Tensor, leading: Sequence[Size], size: Size
+) -> Tensor:
+    """Normalizes each run of `size` elements."""
+    rows = reshape(call.emit, x, (*leading, size))
+    return reshape(call.emit, call.emit.add(Normalize(kind, _epsilon(call)), rows), x.shape)
+
+
+@translates("BatchNormalization", note="not in training mode")
+def batch_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
+    if call.flag("training_mode") or any(call.node.outputs[1:]):
+        raise UnsupportedError("training is not implemented; export the model in evaluation mode")
+    check(x.rank >= 1 and x.type.is_float, f"{x.type} cannot be normalized")
+    working = np.promote_types(x.dtype, FLOAT32)
+    scale, bias, mean, variance = (cast(call.emit, each, working) for each in (scale, bias, mean, variance))
+    factor = call.divide(scale, call.unary("sqrt", call.add(variance, _epsilon(call))))
+    offset = call.subtract(bias, call.multiply(mean, factor))
+    if x.rank > 1 and call.flag("spatial", True):
+        factor, offset = _per_channel(call, factor, x), _per_channel(call, offset, x)
+    return call.affine(x, cast(call.emit, factor, x.dtype), cast(call.emit, offset, x.dtype))
+
+
+@translates("InstanceNormalization")
+def instance_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    check(x.rank >= 2, f"{x.type} has no channel axis")
+    y = _normalize_from(call, "layer", x, x.shape[:2], product(x.shape[2:]))
+    return call.affine(y, _per_channel(call, scale, x), _per_channel(call, bias, x))
+
+
+@translates("GroupNormalization")
+def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    groups = call.integer("num_groups")
+    check(x.rank >= 2 and groups >= 1, f"{x.type} does not form {groups} groups")
+    require_equal(x.shape[1] % groups, 0, f"the remainder of the channels over {groups} groups and zero")
+    rows = reshape(call.emit, x, (x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])))
+    y = call.emit.add(Normalize("layer", _epsilon(call)), rows)
+    if call.opset >= 21:  # Before that, there is one scale for each group and not for each channel.
+        y = reshape(call.emit, y, x.shape)
+    return reshape(call.emit, call.affine(y, _per_channel(call, scale, y), _per_channel(call, bias, y)), x.shape)
+
+
+@translates("LayerNormalization")
+def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+    axis = call.axis(x, -1)
+    y = call.affine(_normalize_from(call, "layer", x, x.shape[:axis], product(x.shape[axis:])), scale, bias)
+    if not any(call.node.outputs[1:]):
+        return [y]
+    wide, axes = cast(call.emit, x, call.dtype("stash_type", FLOAT32)), range(axis, x.rank)
+    mean = reduce(call.emit, wide, "mean", axes, True)
+    variance = reduce(call.emit, call.binary("squared_difference", wide, mean), "mean", axes, True)
+    return [y, mean, call.unary("rsqrt", call.add(variance, _epsilon(call)))]
+
+
+@translates("RMSNormalization", "SimplifiedLayerNormalization")
+def rms_norm(call: Call, x: Tensor, scale: Tensor) -> Tensor:
+    axis = call.axis(x, -1)
+    y = _normalize_from(call, "rms", x, x.shape[:axis], product(x.shape[axis:]))
+    return call.multiply(cast(call.emit, y, scale.dtype), scale)
+
+
+@translates("LpNormalization")
+def lp_norm(call: Call, x: Tensor) -> Tensor:
+    axis, order = call.axis(x, -1), call.integer("p", 2)
+    check(order in (1, 2) and x.type.is_float, f"it takes floats and an order of 1 or 2, not {x.dtype} and {order}")
+    if order == 2:
+        op = Normalize("l2", float(np.finfo(np.promote_types(x.dtype, FLOAT32)).tiny))
+        return move_axis(call.emit, call.emit.add(op, move_axis(call.emit, x, axis, -1)), -1, axis)
+    norm = reduce(call.emit, call.unary("abs", x), "sum", [axis], True)
+    return call.select(call.binary("equal", norm, 0), 0, call.divide(x, norm))
+
+
+@translates("LRN")
+def local_response_norm(call: Call, x: Tensor) -> Tensor:
+    size = call.integer("size")
+    check(x.rank >= 2, f"{x.type} has no channel axis")
+    padding = (((size - 1) // 2, size // 2),)
+    squares = reshape(call.emit, call.unary("square", x), (*x.shape[:2], product(x.shape[2:])))
+    means = reshape(
+        call.emit, call.emit.add(AveragePool(Window((size,), (1,), (1,), padding), padding), squares), x.shape
+    )
+    base = call.affine(means, call.number("alpha", 1e-4), call.number("bias", 1.0))
+    return call.divide(x, call.binary("power", base, call.number("beta", 0.75)))

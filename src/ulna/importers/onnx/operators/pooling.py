@@ -1,0 +1,141 @@
+"""Pooling, and the window attributes that it shares with convolution."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from dataclasses import replace
+
+from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.encodings import is_narrow
+from ulna.importers.onnx.operators.movement import channels_first, channels_last
+from ulna.importers.onnx.operators.reduction import reduce_real
+from ulna.importers.onnx.table import translates
+from ulna.ir.graph import Tensor
+from ulna.ir.op import check
+from ulna.ir.quantization import Encoding
+from ulna.ir.sizes import Shape, Size, larger, product, smaller
+from ulna.ir.types import INT64
+from ulna.ops.compose import broadcast, cast, pad, reduce, reshape, stack, transpose, view
+from ulna.ops.indexing import GatherElements, ScatterElements
+from ulna.ops.pooling import AveragePool, MaxPool
+from ulna.ops.reduction import ArgReduce
+from ulna.ops.window import Window
+
+
+def explicit_window(call: Call, kernel: tuple[int, ...]) -> Window:
+    """The window as the attributes spell it out, whatever `auto_pad` says."""
+    window = Window.valid(kernel, call.integers("strides", ()), call.integers("dilations", ()))
+    window.output_space(window.spans)
+    pads = call.integers("pads", ()) or (0,) * 2 * len(kernel)
+    check(len(pads) == 2 * len(kernel), f"there are {len(pads)} pads for {len(kernel)} spatial axes")
+    return replace(window, padding=tuple(zip(pads, pads[len(kernel) :])))
+
+
+def padding_mode(call: Call) -> str:
+    return call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "") or "NOTSET"
+
+
+def window_over(call: Call, space: Shape, kernel: tuple[int, ...]) -> Window:
+    check(len(kernel) == len(space), f"the kernel {list(kernel)} does not fit {len(space)} spatial axes")
+    window, mode = explicit_window(call, kernel), padding_mode(call)
+    if mode == "VALID":
+        return replace(window, padding=((0, 0),) * len(kernel))
+    return window if mode == "NOTSET" else window.same(space, odd_first=mode == "SAME_LOWER")
+
+
+def _pool_window(call: Call, x: Tensor) -> tuple[Window, tuple[tuple[Size, Size], ...]]:
+    """The window over a channel-last tensor, and the part of its padding that `ceil_mode` did not add."""
+    space = x.shape[1:-1]
+    window = window_over(call, space, call.integers("kernel_shape"))
+    if not call.flag("ceil_mode") or padding_mode(call).startswith("SAME"):
+        return window, window.padding
+    padding, own = [], []
+    for size, span, stride, (before, after) in zip(space, window.spans, window.strides, window.padding):
+        grown = smaller(after + stride - 1, span - 1)  # The last window may not start in the padding.
+        if isinstance(size, int):
+            grown = larger(grown - (size + before + grown - span) % stride, 0)
+        padding.append((before, grown))
+        own.append((before, smaller(after, grown)))
+    return replace(window, padding=tuple(padding)), tuple(own)
+
+
+@translates("MaxPool", moves="first")
+def max_pool(call: Call, x: Tensor) -> list[Tensor]:
+    pixels = channels_last(call, x)
+    window, _ = _pool_window(call, pixels)
+    best = call.emit.add(MaxPool(window), pixels)
+    results = [best, _places_of_maxima(call, pixels, best, window)] if call.gives(1) else [best]
+    return [channels_first(call, result) for result in results]
+
+
+def _places_of_maxima(call: Call, pixels: Tensor, best: Tensor, window: Window) -> Tensor:
+    """For each window, the flat index in the channel-first input of its first largest element."""
+    emit = call.emit
+    batch, *space, channels = pixels.shape
+    check(product(window.kernel) <= 4096, "the window is too large to find indices in")
+    is_column_major = call.flag("storage_order")
+    flat = call.positions(pixels.type.size)
+    places = reshape(emit, flat, (batch, channels, *(space[::-1] if is_column_major else space)))
+    order = range(2, pixels.rank)
+    places = _taps(call, transpose(emit, places, (0, *(order[::-1] if is_column_major else order), 1)), window, -1)
+    values = _taps(call, call.scope.plain(pixels), window, None)
+    is_best = call.binary("equal", values, call.scope.plain(best))
+    hits = call.binary("and", is_best, call.binary("greater_equal", places, 0))
+    first = emit.add(ArgReduce("max", 0), cast(emit, hits, "uint8"))
+    return reshape(emit, emit.add(GatherElements(0), places, first), best.shape)
+
+
+def _taps(call: Call, pixels: Tensor, window: Window, fill: int | None) -> Tensor:
+    """What each place of the window sees, stacked along a new first axis."""
+    padded = pad(call.emit, pixels, [(0, 0), *window.padding, (0, 0)], fill)
+    shape = (pixels.shape[0], *window.output_space(pixels.shape[1:-1]), pixels.shape[-1])
+    origins = itertools.product(*(range(0, span, gap) for span, gap in zip(window.spans, window.dilations)))
+    seen = [view(call.emit, padded, (0, *origin, 0), shape, (1, *window.strides, 1)) for origin in origins]
+    return stack(call.emit, seen, 0)
+
+
+@translates("MaxUnpool")
+def max_unpool(call: Call, x: Tensor, places: Tensor, shape: Tensor | None = None) -> Tensor:
+    emit, window = call.emit, explicit_window(call, call.integers("kernel_shape"))
+    check(x.rank == len(window.kernel) + 2, f"the kernel does not fit {x.type}")
+    steps = zip(x.shape[2:], window.kernel, window.strides, window.padding)
+    natural = (*x.shape[:2], *((size - 1) * stride + taps - sum(pads) for size, taps, stride, pads in steps))
+    flatten = functools.partial(reshape, emit, shape=[x.type.size])
+    zeros = broadcast(emit, call.scalar(0, x.dtype), [product(natural)])
+    y = reshape(emit, emit.add(ScatterElements(0), zeros, flatten(cast(emit, places, INT64)), flatten(x)), natural)
+    target = call.shape(shape) if shape else natural
+    check(len(target) == x.rank, f"the shape {list(target)} does not fit {x.type}")
+    return pad(emit, y, [(0, wanted - size) for wanted, size in zip(target, natural)])
+
+
+def average_pixels(call: Call, pixels: Tensor, output: Encoding | None) -> Tensor:
+    window, own_padding = _pool_window(call, pixels)
+    counted = own_padding if call.flag("count_include_pad") and window.is_padded else ()
+    output = output if is_narrow(pixels) else None
+    return call.emit.add(AveragePool(window, counted, output), pixels if output else call.real(pixels))
+
+
+@translates("AveragePool", takes="real")
+def average_pool(call: Call, x: Tensor) -> Tensor:
+    return channels_first(call, average_pixels(call, channels_last(call, x), call.wanted))
+
+
+@translates("GlobalAveragePool", "GlobalMaxPool", takes="real")
+def global_pool(call: Call, x: Tensor) -> Tensor:
+    pixels, axes = channels_last(call, x), range(1, x.rank - 1)
+    y = reduce_real(call, pixels, "max" if "Max" in call.op_type else "mean", axes, True, call.wanted)
+    return channels_first(call, y)
+
+
+@translates("LpPool", "GlobalLpPool")
+def lp_pool(call: Call, x: Tensor) -> Tensor:
+    order = call.integer("p", 2)
+    check(order > 0, f"the order is {order}")
+    powers = call.binary("power", call.unary("abs", channels_last(call, x)), order)
+    if call.op_type == "GlobalLpPool":
+        sums = reduce(call.emit, powers, "sum", range(1, x.rank - 1), True)
+    else:
+        window, _ = _pool_window(call, powers)
+        sums = call.multiply(call.emit.add(AveragePool(window, window.padding), powers), product(window.kernel))
+    return channels_first(call, call.binary("power", sums, 1 / order))

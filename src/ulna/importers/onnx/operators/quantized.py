@@ -1,0 +1,175 @@
+"""The standard's quantization operators."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ulna.errors import UnsupportedError
+from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.encodings import QUANTIZERS, labelled, output_dtype, quantization_of, quantize
+from ulna.importers.onnx.operators.products import convolve, multiply_matrices
+from ulna.importers.onnx.table import translates
+from ulna.ir.graph import Tensor
+from ulna.ir.op import check
+from ulna.ir.quantization import Encoding, Quantization
+from ulna.ir.sizes import ceil_div, require_equal
+from ulna.ir.types import FLOAT32, INT32
+from ulna.ops.compose import broadcast, cast, expand_axes, reduce, reshape, slice_axis
+
+
+def _fixed_quantization(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Quantization | None:
+    """The parameters of a QuantizeLinear or a DequantizeLinear, if a tensor's type can hold them."""
+    is_constant = scale.value is not None and (zero_point is None or zero_point.value is not None)
+    if not is_constant or scale.dtype != FLOAT32 or (call.integer("block_size", 0) and scale.type.size != 1):
+        return None
+    assert scale.value is not None
+    return quantization_of(scale.value, zero_point.value if zero_point else None, call.integer("axis", 1), x.rank)
+
+
+def _spread(call: Call, parameter: Tensor, x: Tensor) -> Tensor:
+    """A scale or a zero point, shaped to broadcast against `x`."""
+    emit = call.emit
+    if parameter.type.size == 1:
+        return reshape(emit, parameter, ())
+    axis, block = call.axis(x, 1), call.integer("block_size", 0)
+    if not block:
+        return reshape(emit, parameter, (x.shape[axis], *[1] * (x.rank - axis - 1)))
+    check(block > 0 and parameter.rank == x.rank, f"{parameter.type} does not fit blocks of {block} in {x.type}")
+    before, count, after = x.shape[:axis], parameter.shape[axis], x.shape[axis + 1 :]
+    require_equal(count, ceil_div(x.shape[axis], block), "the counts of scales and blocks")
+    repeated = broadcast(emit, expand_axes(emit, parameter, [axis + 1]), (*before, count, block, *after))
+    return slice_axis(emit, reshape(emit, repeated, (*before, count * block, *after)), axis, 0, x.shape[axis])
+
+
+def _saturate(call: Call, steps: Tensor, zero_point: Tensor | None, dtype: np.dtype) -> Tensor:
+    whole = cast(call.emit, call.unary("round", steps), np.promote_types(steps.dtype, FLOAT32))
+    shifted = call.add(whole, cast(call.emit, zero_point, whole.dtype)) if zero_point else whole
+    limits = np.iinfo(dtype)
+    return cast(call.emit, call.unary("clamp", shifted, float(limits.min), float(limits.max)), dtype)
+
+
+@translates(*QUANTIZERS, takes="real", gives="stored", note="to 8-bit and 16-bit integers")
+def quantize_linear(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    emit, scale = call.emit, call.real(scale)
+    dtype, precision = output_dtype(call, zero_point), call.dtype("precision", scale.dtype)
+    precision = precision if precision.kind == "f" else FLOAT32
+    quantization = _fixed_quantization(call, x, scale, zero_point)
+    if quantization and precision == FLOAT32:
+        return quantize(emit, x if x.quantization else cast(emit, x, FLOAT32), Encoding(dtype, quantization))
+    steps = call.divide(cast(emit, call.real(x), precision), _spread(call, cast(emit, scale, precision), x))
+    return _saturate(call, steps, zero_point and _spread(call, zero_point, x), dtype)
+
+
+@translates(
+    "DequantizeLinear",
+    "com.microsoft.DequantizeLinear",
+    takes="stored",
+    widens=True,
+    note="types below 8 bits and 8-bit floats only as weights",
+)
+def dequantize_linear(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
+    emit, dtype = call.emit, call.dtype("output_dtype", scale.dtype)
+    check(dtype.kind == "f", f"it gives floats, not {dtype}")
+    check(zero_point is None or zero_point.dtype == x.dtype, f"the zero point must be {x.dtype}, like the input")
+    if "output_dtype" not in call.attributes:
+        call.scope.refuse_widened(scale)
+    if x.dtype.kind in "iu" and dtype == FLOAT32 and (quantization := _fixed_quantization(call, x, scale, zero_point)):
+        return labelled(emit, x, quantization)
+    steps = cast(emit, call.scope.plain(x), FLOAT32)
+    if zero_point:
+        steps = call.subtract(steps, _spread(call, cast(emit, call.scope.plain(zero_point), FLOAT32), x))
+    return cast(emit, call.multiply(steps, _spread(call, cast(emit, scale, FLOAT32), x)), dtype)
+
+
+@translates("DynamicQuantizeLinear")
+def dynamic_quantize(call: Call, x: Tensor) -> list[Tensor]:
+    check(x.dtype == FLOAT32, f"it takes float32, not {x.dtype}")
+    uint8 = np.dtype(np.uint8)
+    low = call.binary("minimum", reduce(call.emit, x, "min", range(x.rank), False), 0)
+    high = call.binary("maximum", reduce(call.emit, x, "max", range(x.rank), False), 0)
+    scale = call.select(call.binary("equal", high, low), 1, call.divide(call.subtract(high, low), 255))
+    zero_point = _saturate(call, call.divide(call.unary("negate", low), scale), None, uint8)
+    return [_saturate(call, call.divide(x, scale), zero_point, uint8), scale, zero_point]
+
+
+def centre(call: Call, x: Tensor, zero_point: Tensor | None, trailing_axes: int = 0) -> Tensor:
+    """`x - zero_point` as plain integers. A vector of zero points runs along the axis before `trailing_axes`."""
+    emit = call.emit
+    check(x.dtype.kind in "iu" and x.dtype.itemsize == 1, f"it takes 8-bit integers, not {x.dtype}")
+    if zero_point is None or (zero_point.value is not None and not zero_point.value.any()):
+        return x
+    check(zero_point.dtype == x.dtype, f"the zero point must be {x.dtype}, like its tensor")
+    if zero_point.type.size == 1 or zero_point.rank == 1:
+        shape = () if zero_point.type.size == 1 else (-1, *[1] * trailing_axes)
+        zero_point = reshape(emit, zero_point, shape)
+    centred = call.subtract(cast(emit, x, np.int16), cast(emit, zero_point, np.int16))
+    check(centred.rank == x.rank, f"the zero point {zero_point.type} does not fit {x.type}")
+    values = centred.value
+    return cast(emit, centred, np.int8) if values is not None and np.all(values.astype(np.int8) == values) else centred
+
+
+@translates("MatMulInteger")
+def matmul_integer(
+    call: Call, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    return multiply_matrices(call, centre(call, a, a_zero, 1), centre(call, b, b_zero))
+
+
+@translates("ConvInteger")
+def conv_integer(
+    call: Call, x: Tensor, weights: Tensor, x_zero: Tensor | None = None, weight_zero: Tensor | None = None
+) -> Tensor:
+    check(x_zero is None or x_zero.type.size == 1, "the input must have one zero point")
+    return convolve(call, centre(call, x, x_zero), centre(call, weights, weight_zero, weights.rank - 1), None, None)
+
+
+def operand(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int | None = None) -> Tensor:
+    """An input of a QLinear operator, under its scale and zero point. Several scales run along `axis`."""
+    check(zero_point is None or zero_point.dtype == x.dtype, f"the zero point must be {x.dtype}, like its tensor")
+    check(x.dtype.kind in "iu" and x.dtype.itemsize <= 2, f"it takes 8-bit or 16-bit integers, not {x.dtype}")
+    if axis is None and scale.type.size != 1:
+        raise UnsupportedError("only weights may have several scales")
+    points = call.value(zero_point, "a zero point") if zero_point else None
+    return labelled(call.emit, x, quantization_of(call.value(scale, "a scale"), points, axis or 0, x.rank))
+
+
+def result(call: Call, scale: Tensor, zero_point: Tensor | None, dtype: np.dtype) -> Encoding:
+    """How a QLinear operator stores its result. `dtype` holds where there is no zero point."""
+    if scale.type.size != 1:
+        raise UnsupportedError("only weights may have several scales")
+    points = call.value(zero_point, "a zero point") if zero_point else None
+    return Encoding(zero_point.dtype if zero_point else dtype, quantization_of(call.value(scale, "a scale"), points))
+
+
+@translates("QLinearConv", takes="stored", gives="stored")
+def qlinear_conv(
+    call: Call,
+    x: Tensor,
+    x_scale: Tensor,
+    x_zero: Tensor,
+    weights: Tensor,
+    weight_scale: Tensor,
+    weight_zero: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+    bias: Tensor | None = None,
+) -> Tensor:
+    check(bias is None or bias.dtype == INT32, "the bias must be int32")
+    x, weights = operand(call, x, x_scale, x_zero), operand(call, weights, weight_scale, weight_zero, 0)
+    return convolve(call, x, weights, bias and call.scope.plain(bias), result(call, scale, zero_point, x.dtype))
+
+
+@translates("QLinearMatMul", takes="stored", gives="stored", note="one scale for the first input and for the result")
+def qlinear_matmul(
+    call: Call,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero: Tensor,
+    scale: Tensor,
+    zero_point: Tensor,
+) -> Tensor:
+    a, b = operand(call, a, a_scale, a_zero), operand(call, b, b_scale, b_zero, -1 if b.rank > 1 else None)
+    return multiply_matrices(call, a, b, result(call, scale, zero_point, a.dtype))

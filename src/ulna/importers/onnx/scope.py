@@ -1,0 +1,240 @@
+"""Translates one graph, subgraph or function body, node by node."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from onnx import AttributeProto
+
+from ulna.errors import ModelError, UnsupportedError
+from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.custom import call_custom, custom_function
+from ulna.importers.onnx.encodings import QUANTIZERS, is_narrow, labelled, quantize, wanted_encodings
+from ulna.importers.onnx.functions import is_standard_function, standard_function
+from ulna.importers.onnx.structure import FileGraph, FileNode, Function, Stored
+from ulna.importers.onnx.table import OPERATORS, Form, Operator
+from ulna.importers.onnx.tensors import ExternalFiles, is_native, read_tensor, type_name
+from ulna.importers.source import Request
+from ulna.ir.graph import Tensor
+from ulna.ir.limits import check_limit
+from ulna.ir.op import check
+from ulna.ir.quantization import Encoding
+from ulna.ir.types import FLOAT32
+from ulna.ops.conversion import Dequantize
+from ulna.ops.emitter import Emitter
+
+_MAKES_CONSTANTS = ("Constant", "ConstantOfShape", "Identity", "Cast")
+_KEEPS_SCALE_AXES = ("Identity", "Transpose")
+
+
+@dataclass(frozen=True)
+class Dequantized:
+    """A float tensor of the file, which so far exists only as the integers that stand for it."""
+
+    quantized: Tensor
+
+
+Value: TypeAlias = Tensor | Dequantized
+"""A `Tensor` with a quantization is an integer tensor of the file, labelled as it was made."""
+
+
+@dataclass(eq=False)
+class Translation:
+    """What all scopes of one import share."""
+
+    request: Request
+    files: ExternalFiles
+    functions: Mapping[tuple[str, str], Function]
+    widened: dict[Tensor, str] = field(default_factory=dict)  # constants, and the type that they have in the file
+    active_functions: list[Function] = field(default_factory=list)
+    node_counter: Iterator[int] = field(default_factory=itertools.count)
+    random_counter: Iterator[int] = field(default_factory=itertools.count)
+
+
+class _InNode(Exception):
+    """Marks an error whose message already names its node."""
+
+
+class _InvalidNode(_InNode, ModelError):
+    pass
+
+
+class _UnsupportedNode(_InNode, UnsupportedError):
+    pass
+
+
+class Scope:
+    """The values of one graph's names. `arguments` are the attributes of the function call that it lies in."""
+
+    def __init__(
+        self,
+        translation: Translation,
+        emit: Emitter,
+        graph: FileGraph,
+        opsets: Mapping[str, int],
+        arguments: Mapping[str, AttributeProto] | None = None,
+        caller: FileNode | None = None,
+    ) -> None:
+        self.translation, self.emit, self.graph, self.opsets = translation, emit, graph, opsets
+        self.arguments = arguments or {}
+        self.values: dict[str, Value | None] = {"": None}
+        self.wanted: dict[str, Encoding | None] = {}
+        self._caller = caller
+        self._floats: dict[Tensor, Tensor] = {}
+
+    def run(self, given: Mapping[str, Value | None], kept: Sequence[str] = ()) -> None:
+        """Translates every node. The graph's outputs and the tensors in `kept` can then be looked up."""
+        self.values.update(given)
+        nodes = self.graph.nodes
+        if any(node.key in QUANTIZERS for node in nodes):
+            nodes = [node for node in nodes if not self._run_if_constant(node)]
+            self.wanted = wanted_encodings(self, self.graph, [*self.graph.outputs, *kept])
+        for node in nodes:
+            self._run_node(node)
+
+    def run_subgraph(self, emit: Emitter, graph: FileGraph, given: Mapping[str, Value | None]) -> list[Tensor]:
+        origins = emit.origins
+        inner = Scope(self.translation, emit, graph, self.opsets, self.arguments, self._caller)
+        inner.run(given)
+        outputs = [inner.tensor(name) for name in graph.outputs]
+        emit.origins = origins
+        return outputs
+
+    def _run_if_constant(self, node: FileNode) -> bool:
+        """Scales are needed ahead of the nodes that use them."""
+        is_constant = node.key in _MAKES_CONSTANTS and all(
+            name in self.graph.initializers or self.known_constant(name) for name in node.inputs
+        )
+        if is_constant:
+            self._run_node(node)
+        return is_constant
+
+    def lookup(self, name: str) -> Value | None:
+        if name not in self.values:
+            check(name in self.graph.initializers, f"tensor {name!r} is never written")
+            self.values[name] = self.constant(self.graph.initializers[name], name)
+        return self.values[name]
+
+    def constant(self, stored: Stored, name: str = "") -> Tensor:
+        if stored.array is None:
+            stored.array = read_tensor(stored.proto, self.translation.files, self.emit.limits)
+        tensor = self.emit.constant(stored.array, name=name)
+        if not is_native(stored.element_type):
+            self.translation.widened[tensor] = type_name(stored.element_type)
+        return tensor
+
+    def known_constant(self, name: str) -> Tensor | None:
+        value = self.lookup(name) if name in self.graph.initializers else self.values.get(name)
+        is_known = isinstance(value, Tensor) and value.value is not None and value not in self.translation.widened
+        return value if is_known else None  # type: ignore[return-value]
+
+    def tensor(self, name: str, form: Form = "plain") -> Tensor:
+        value = self.lookup(name)
+        if value is None:
+            raise ModelError(f"tensor {name!r} is left out, but is needed")
+        self.refuse_widened(value)
+        return self._in_form(value, form)
+
+    def dequantized(self, x: Tensor) -> Tensor:
+        if x.quantization and x not in self._floats:
+            self._floats[x] = self.emit.add(Dequantize(), x)
+        return self._floats.get(x, x)
+
+    def plain(self, x: Tensor) -> Tensor:
+        """Integers without the quantization that they were made with."""
+        return labelled(self.emit, x, None)
+
+    def _in_form(self, value: Value, form: Form) -> Tensor:
+        if isinstance(value, Dequantized):
+            return value.quantized if form in ("real", "any") else self.dequantized(value.quantized)
+        return value if form in ("stored", "any") else self.plain(value)
+
+    def refuse_widened(self, value: Value | None) -> None:
+        if value in self.translation.widened:
+            assert isinstance(value, Tensor)
+            kind = self.translation.widened[value]
+            raise UnsupportedError(f"tensor {value.name!r} is {kind}, which can only be cast or dequantized")
+
+    def _run_node(self, node: FileNode) -> None:
+        self.emit.origins = ((self._caller or node).name,)
+        try:
+            count = next(self.translation.node_counter)
+            check_limit(self.emit.limits, "nodes", count, "the number of nodes, with functions and loops spelled out")
+            check(node.outputs, "it has no outputs")
+            results = self._translate(Call(self, node), [self.lookup(name) for name in node.inputs])
+            check(not any(node.outputs[len(results) :]), f"it has {len(node.outputs)} outputs, not {len(results)}")
+        except _InNode:
+            raise
+        except UnsupportedError as error:
+            raise _UnsupportedNode(f"{self._place(node)}: {error}") from None
+        except ModelError as error:
+            raise _InvalidNode(f"{self._place(node)}: {error}") from None
+        except (ArithmeticError, LookupError, ValueError, TypeError, RecursionError) as error:
+            # NumPy and Python themselves reject some damaged attributes and shapes.
+            raise _InvalidNode(f"{self._place(node)}: its attributes or inputs are invalid ({error})") from error
+        for name, value in zip(node.outputs, results):
+            if name:
+                self.values[name] = value
+                tensor = value.quantized if isinstance(value, Dequantized) else value
+                if tensor and not tensor.name and not self._caller:
+                    tensor.name = name
+
+    def _place(self, node: FileNode) -> str:
+        return f"node {self._caller}, in its {node.key}" if self._caller else f"node {node}"
+
+    def _translate(self, call: Call, inputs: list[Value | None]) -> Sequence[Value | None]:
+        node = call.node
+        function = self.translation.functions.get((node.key, node.overload))
+        if (operator := OPERATORS.get(node.key)) and not (function and node.domain):
+            return self._apply(operator, call, inputs)
+        if function:
+            return self._inline(function, call, inputs)
+        tensors = [self.tensor(name) if value else None for name, value in zip(node.inputs, inputs)]
+        if is_standard_function(node.domain, node.op_type, call.opset):
+            return self._inline(standard_function(call, tensors), call, tensors)
+        if user_function := custom_function(self.translation.request, node):
+            return call_custom(call, user_function, tensors)
+        raise UnsupportedError("the operator is not implemented")
+
+    def _apply(self, operator: Operator, call: Call, inputs: list[Value | None]) -> list[Value]:
+        check(operator.accepts(len(inputs)), f"it cannot take {len(inputs)} inputs")
+        needed = len(inputs) if operator.moves == "all" else operator.required_inputs
+        check(all(inputs[:needed]), "an input that it needs is left out")
+        if self.translation.widened and not operator.widens:
+            for value in inputs:
+                self.refuse_widened(value)
+        count = operator.moved_inputs(len(inputs))
+        moved, gives = self._moved(call, list(filter(None, inputs[:count]))) if count else ([], operator.gives)
+        rest = [value and self._in_form(value, operator.takes) for value in inputs[count:]]
+        results = operator.translate(call, *moved, *rest)
+        tensors = [results] if isinstance(results, Tensor) else results
+        return [Dequantized(tensor) if tensor.quantization and gives == "real" else tensor for tensor in tensors]
+
+    def _moved(self, call: Call, values: list[Value]) -> tuple[list[Tensor], Form]:
+        """Tensors that are only moved about, as integers wherever that gives the same results, and their form."""
+        is_real = any(isinstance(value, Dequantized) for value in values)
+        form: Form = "real" if is_real else "stored"
+        tensors = [self._in_form(value, form) for value in values]
+        if all(x.type.same_elements(tensors[0].type) for x in tensors):
+            if not tensors[0].type.is_per_axis or call.op_type in _KEEPS_SCALE_AXES:
+                return tensors, form
+        elif is_real and call.wanted and all(is_narrow(x) or x.dtype == FLOAT32 for x in tensors):
+            return [quantize(self.emit, x, call.wanted) for x in tensors], form
+        return [self._in_form(value, "plain") for value in values], form
+
+    def _inline(self, function: Function, call: Call, inputs: Sequence[Value | None]) -> list[Value | None]:
+        active, body = self.translation.active_functions, function.body
+        check(function not in active, "the function calls itself")
+        check(len(inputs) <= len(body.inputs), f"it cannot take {len(inputs)} inputs")
+        check_limit(self.emit.limits, "nesting", len(active) + 1, "the depth of function calls")
+        opsets, arguments = {**self.opsets, **function.opsets}, {**function.defaults, **call.attributes}
+        inner = Scope(self.translation, self.emit, body, opsets, arguments, self._caller or call.node)
+        active.append(function)
+        try:
+            inner.run(dict(itertools.zip_longest(body.inputs, inputs)))
+        finally:
+            active.pop()
+        return [inner.lookup(name) if used else None for name, used in zip(body.outputs, call.node.outputs)]

@@ -1,0 +1,171 @@
+"""An ONNX file as a `Source`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, ValueInfoProto, defs
+
+import ulna.importers.onnx.operators  # noqa: F401 (fills the table)
+from ulna.errors import InputError, ModelError
+from ulna.importers.files import ModelFile
+from ulna.importers.onnx.custom import custom_function
+from ulna.importers.onnx.functions import find_schema, is_standard_function
+from ulna.importers.onnx.scope import Scope, Translation
+from ulna.importers.onnx.structure import FileGraph, FileNode, Function, operator_key, opsets_of, text
+from ulna.importers.onnx.table import NEWEST_OPSET, OPERATORS
+from ulna.importers.onnx.tensors import ExternalFiles, dtype_of, is_native, type_name
+from ulna.importers.source import Request, Source, TensorInfo, declare_input, unique_names
+from ulna.ir.graph import Graph, Tensor
+from ulna.ir.op import check
+from ulna.ir.sizes import Dim
+from ulna.ops.emitter import Emitter
+
+
+def open_onnx(file: ModelFile) -> Source:
+    try:
+        model = ModelProto.FromString(file.data)
+    except (DecodeError, UnicodeDecodeError):
+        raise ModelError(f"{file.name} is not a TFLite or ONNX model, or is damaged or cut short") from None
+    check(model.HasField("graph"), f"{file.name} is not a TFLite or ONNX model: it holds no graph")
+    try:
+        return OnnxSource(model, ExternalFiles.beside(file))
+    except (ModelError, UnicodeDecodeError) as error:
+        raise ModelError(f"{file.name} is not a valid ONNX model: {error}") from None
+
+
+class OnnxSource:
+    format = "onnx"
+
+    def __init__(self, model: ModelProto, files: ExternalFiles) -> None:
+        self._files = files
+        self._graph = FileGraph.of(model.graph)
+        self._opsets = opsets_of(model.opset_import)
+        self._functions = {(operator_key(f.domain, f.name), f.overload): Function(f) for f in model.functions}
+        check(self._opsets or model.ir_version in (1, 2), "it names no opset, so it may be cut short")
+        check(self._graph.outputs, "it has no outputs")
+        check(not self._graph.captured, f"tensor {next(iter(self._graph.captured), '')!r} is never written")
+        check(len(set(self._graph.inputs)) == len(self._graph.inputs), "two inputs have the same name")
+        self._unsupported_edges: list[str] = []
+        inputs = [info for info in model.graph.input if info.name not in self._graph.initializers]
+        self.inputs = list(map(self._describe, inputs, unique_names(self._graph.inputs, "input")))
+        self.outputs = list(map(self._describe, model.graph.output, unique_names(self._graph.outputs, "output")))
+        self._declares_type = [bool(info.type.tensor_type.elem_type) for info in model.graph.output]
+        for info in inputs:
+            check(info.type.WhichOneof("value"), f"input {info.name!r} has no type")
+        self.metadata = _metadata(model)
+
+    def _describe(self, info: ValueInfoProto, name: str) -> TensorInfo:
+        kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
+        dtype = np.dtype(object)
+        if kind not in ("tensor_type", None):
+            self._unsupported_edges.append(f"{name!r} is a {kind.removesuffix('_type')} value, not a dense tensor")
+        elif is_native(tensor.elem_type):
+            dtype = dtype_of(tensor.elem_type)
+        elif tensor.elem_type or (kind and info.name in self._graph.inputs):
+            self._unsupported_edges.append(f"{name!r} has the element type {type_name(tensor.elem_type)}")
+        if not tensor.HasField("shape"):
+            return TensorInfo(name, None, dtype)
+        shape = tuple(
+            size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else text(size.dim_param) or "?"
+            for size in tensor.shape.dim
+        )
+        return TensorInfo(name, shape, dtype, None, tuple(size if isinstance(size, int) else 1 for size in shape))
+
+    def operators(self) -> Counter[str]:
+        return Counter(node.key for node in self._graph.walk())
+
+    def _used_nodes(self) -> Iterator[tuple[FileNode, Mapping[str, int]]]:
+        """Each node with the opsets that hold for it. A call to a local function gives that function's nodes."""
+        waiting, seen = [(self._graph, self._opsets)], set()
+        while waiting:
+            graph, opsets = waiting.pop()
+            for node in graph.walk():
+                function = self._functions.get((node.key, node.overload))
+                if function is None:
+                    yield node, opsets
+                elif function not in seen:
+                    seen.add(function)
+                    waiting.append((function.body, self._opsets | function.opsets))
+
+    def missing(self, request: Request) -> list[str]:
+        found: dict[tuple[str, str], list[str]] = {}
+        for node, opsets in self._used_nodes():
+            if advice := _why_missing(node, opsets.get(node.domain, 1), request):
+                found.setdefault((node.key, advice), []).append(node.name)
+        lines = [
+            f"{key} (node {names[0]!r}{f' and {len(names) - 1} more' if names[1:] else ''}): {advice}"
+            for (key, advice), names in found.items()
+        ]
+        return self._unsupported_edges + lines
+
+    def tensor_names(self) -> list[str]:
+        return [name for node in self._graph.nodes if node.key != "Constant" for name in node.outputs if name]
+
+    def graph(self, request: Request) -> Graph:
+        if request.extra_outputs and (unknown := set(request.extra_outputs) - set(self.tensor_names())):
+            raise InputError(f"the model computes no tensor called {min(unknown)!r}")
+        emit = Emitter(limits=request.limits)
+        scope = Scope(Translation(request, self._files, self._functions), emit, self._graph, self._opsets)
+        scope.run(dict(zip(self._graph.inputs, self._declare_inputs(emit, request))), request.extra_outputs)
+        for info, name, is_declared in zip(self.outputs, self._graph.outputs, self._declares_type):
+            emit.origins = (name,)
+            tensor = emit.graph.outputs[info.name] = scope.tensor(name)
+            if is_declared and tensor.dtype != info.dtype:
+                raise ModelError(f"output {name!r} is declared as {info.dtype}, but is computed as {tensor.dtype}")
+        for name in request.extra_outputs:
+            emit.origins = (name,)
+            emit.graph.outputs.setdefault(name, scope.tensor(name, "stored"))
+        return emit.graph
+
+    def _declare_inputs(self, emit: Emitter, request: Request) -> Iterator[Tensor]:
+        """A label that several inputs share becomes one symbol, which lets their shape arithmetic cancel.
+
+        It is only a guess: inputs that break it fail a guard, and get a graph for their own shapes.
+        """
+        shared: dict[str, Dim] = {}
+        for info in self.inputs:
+            labels = info.shape or ()
+            named = [label for label in labels if _is_name(label) and labels.count(label) == 1]
+            shape = tuple(shared.get(label, label) if label in named else label for label in labels)  # type: ignore[arg-type]
+            try:
+                tensor = declare_input(emit, replace(info, shape=info.shape and shape), request)  # type: ignore[arg-type]
+            except ModelError as error:
+                raise ModelError(f"input {info.name!r}: {error}") from None
+            for label, size in zip(labels, tensor.shape):
+                if label in named and isinstance(size, Dim):
+                    shared[str(label)] = size
+            yield tensor
+
+
+def _is_name(label: int | str) -> bool:
+    return isinstance(label, str) and label.isidentifier() and label != "None"
+
+
+def _why_missing(node: FileNode, opset: int, request: Request) -> str | None:
+    if not node.domain and opset > NEWEST_OPSET:
+        schema = find_schema("", node.op_type, opset) if opset <= defs.onnx_opset_version() else None
+        if schema is None or (schema.since_version > NEWEST_OPSET and node.key in OPERATORS):
+            return f"opset {opset} is too new; export the model for opset {NEWEST_OPSET} or lower"
+    if node.key in OPERATORS or custom_function(request, node):
+        return None
+    if is_standard_function(node.domain, node.op_type, opset):
+        return None
+    return "export the model without it, or supply it as a Python function with custom_ops"
+
+
+def _metadata(model: ModelProto) -> dict[str, Any]:
+    properties = {str(entry.key): str(entry.value) for entry in model.metadata_props}
+    described = {
+        "name": model.graph.name,
+        "description": model.doc_string,
+        "producer": f"{model.producer_name} {model.producer_version}".strip(),
+        "version": model.model_version,
+        "opsets": opsets_of(model.opset_import),
+    }
+    return {**{key: value for key, value in described.items() if value}, **properties, "properties": properties}

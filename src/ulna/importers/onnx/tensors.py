@@ -1,0 +1,119 @@
+"""Element types and stored tensors, external data included."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from ulna.errors import ModelError, UnsupportedError
+from ulna.importers.files import ModelFile
+from ulna.ir.limits import Limits, check_type
+from ulna.ir.op import check
+from ulna.ir.types import TensorType
+
+_NATIVE = "FLOAT UINT8 INT8 UINT16 INT16 INT32 INT64 BOOL FLOAT16 DOUBLE UINT32 UINT64 COMPLEX64 COMPLEX128"
+_DTYPES = {code: helper.tensor_dtype_to_np_dtype(code) for code in map(TensorProto.DataType.Value, _NATIVE.split())}
+_TYPE_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()}
+
+
+def type_name(code: int) -> str:
+    check(code and code in _TYPE_NAMES, f"{code} is not an element type")
+    return _TYPE_NAMES[code]
+
+
+def is_native(code: int) -> bool:
+    """Whether Ulna computes with this element type."""
+    return code in _DTYPES
+
+
+def dtype_of(code: int) -> np.dtype:
+    if code not in _DTYPES:
+        raise UnsupportedError(f"the element type {type_name(code)} is not implemented")
+    return _DTYPES[code]
+
+
+def _held_as(code: int) -> np.dtype:
+    """Weights of a type that Ulna does not compute with are held in one that has all of its values."""
+    if is_native(code) or code == TensorProto.STRING:
+        return dtype_of(code)
+    return np.dtype({"i": np.int8, "u": np.uint8}.get(type_name(code)[0], np.float32))
+
+
+@dataclass(frozen=True)
+class ExternalFiles:
+    """Finds the files that a model's tensors point to."""
+
+    folder: Path | None
+    link_folder: Path | None
+    fetch: Callable[[str], Path] | None
+
+    @classmethod
+    def beside(cls, file: ModelFile) -> ExternalFiles:
+        return cls(file.folder, file.link_folder, file.fetch)
+
+    def find(self, location: str) -> Path:
+        relative = PurePosixPath(location.replace("\\", "/"))
+        outside = f"its external data {location!r} must lie in the model's own folder"
+        check(relative.parts and not relative.is_absolute() and ".." not in relative.parts, outside)
+        if self.fetch:
+            return self.fetch(str(relative))
+        if self.folder is None:
+            raise ModelError(f"its data is in the separate file {location!r}, so load the model by path, not as bytes")
+        path = Path(os.path.realpath(self.folder / relative))
+        check(path.is_relative_to(self.folder.resolve()) or path.parent == self.link_folder, outside)
+        check(path.is_file(), f"its external data {location!r} is missing from {self.folder}")
+        return path
+
+    def read(self, proto: TensorProto, most: int) -> bytes:
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        path = self.find(str(entries.get("location", "")))
+        offset = int(entries.get("offset", 0))
+        available = path.stat().st_size - offset
+        length = int(entries.get("length", min(available, most)))
+        check(offset >= 0 and 0 <= length <= available, f"its external data runs past the end of {path.name}")
+        check(length <= most, f"its external data has {length} bytes, but its shape holds {most}")
+        with path.open("rb") as file:
+            file.seek(offset)
+            return file.read(length)
+
+
+def read_tensor(proto: TensorProto | SparseTensorProto, files: ExternalFiles, limits: Limits) -> NDArray:
+    """A read-only array, in the type that `_held_as` gives."""
+    dense = proto.values if isinstance(proto, SparseTensorProto) else proto
+    try:
+        check_type(limits, TensorType(proto.dims, _held_as(dense.data_type)))
+        array = _read_sparse(proto, files, limits) if isinstance(proto, SparseTensorProto) else _read(proto, files)
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"tensor {dense.name!r}: {error}") from None
+    except (ValueError, TypeError, IndexError, OverflowError, OSError) as error:
+        raise ModelError(f"tensor {dense.name!r} of shape {list(proto.dims)} cannot be read: {error}") from None
+    array.flags.writeable = False
+    return array
+
+
+def _read(proto: TensorProto, files: ExternalFiles) -> NDArray:
+    dtype, shape = _held_as(proto.data_type), tuple(proto.dims)
+    if proto.data_location == TensorProto.EXTERNAL:
+        data = files.read(proto, math.prod(shape) * dtype.itemsize)
+        if is_native(proto.data_type):
+            array = np.frombuffer(data, dtype).reshape(shape)
+        else:
+            array = numpy_helper.to_array(TensorProto(dims=shape, data_type=proto.data_type, raw_data=data))
+    else:
+        array = numpy_helper.to_array(proto)
+    # Native code relies on a bool being 0 or 1.
+    return np.asarray(array.view(np.uint8) != 0 if array.dtype == bool else array, dtype)
+
+
+def _read_sparse(proto: SparseTensorProto, files: ExternalFiles, limits: Limits) -> NDArray:
+    values, indices = (read_tensor(part, files, limits) for part in (proto.values, proto.indices))
+    array = np.zeros(tuple(proto.dims), values.dtype)
+    array.reshape(-1)[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = values
+    return array
