@@ -1,6 +1,7 @@
-"""Generates pictures of coloured shapes, each with its true boxes."""
+"""Generates pictures of coloured shapes, each with its true boxes. As a script, it writes the demo's picture."""
 
 import colorsys
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -52,3 +53,8 @@ def _contrasting_colour(rng, behind):
         colour = 255 * np.array(colorsys.hsv_to_rgb(rng.random(), rng.uniform(0.3, 1), rng.uniform(0.35, 1)))
         if np.linalg.norm(colour - behind) > 110:
             return tuple(colour.astype(int).tolist())
+
+
+if __name__ == "__main__":
+    large, _ = scene(np.random.default_rng(73), 960, 6)
+    large.resize((640, 480), Image.Resampling.LANCZOS).save(Path(__file__).with_name("scene.jpg"), quality=92)

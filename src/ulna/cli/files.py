@@ -73,7 +73,7 @@ def save_arrays(path: Path, arrays: Mapping[str, NDArray]) -> None:
         raise InputError(f"cannot write {len(arrays)} arrays to {path}: end its name in .npz")
     with replacing(path) as file:
         if is_single:
-            np.save(file, *arrays.values())
+            np.save(file, next(iter(arrays.values())))
             return
         # `numpy.savez` takes names as keywords, so it fails on an array called "file".
         with zipfile.ZipFile(file, "w") as archive:

@@ -82,7 +82,10 @@ def grouped(keyword: str, group: Any, *parameters: Decorator) -> Decorator:
             fields = {field.name: values.pop(field.name) for field in dataclasses.fields(group)}
             return command(**values, **{keyword: group(**fields)})
 
-        return functools.reduce(lambda inner, parameter: parameter(inner), reversed(parameters), call)
+        decorated: Command = call
+        for parameter in reversed(parameters):
+            decorated = parameter(decorated)
+        return decorated
 
     return decorate
 

@@ -95,6 +95,8 @@ def _run_once(
     if draw and drawing:
         files.save_picture(draw, drawing)
     record = {"input": ", ".join(file.name for file in given)} | as_record(answer)
+    if question.labels and "outputs" in record:
+        say("The labels are not used, since the outputs were not read as classes. See --task.", err=True)
     if as_json:
         print_json(record)
         return

@@ -16,8 +16,8 @@ _Box = tuple[float, float, float, float]
 
 # Light enough for black text, and far apart in hue.
 _PALETTE: list[_Colour] = [
-    (0, 214, 255),
     (255, 196, 0),
+    (0, 214, 255),
     (255, 105, 180),
     (94, 234, 106),
     (255, 132, 64),
@@ -81,7 +81,7 @@ class _Canvas:
         self.picture = open_picture(picture)
         self.draw = ImageDraw.Draw(self.picture)
         extent = sum(self.picture.size) / 2
-        self.stroke = max(round(extent / 220), 1)
+        self.stroke = max(round(extent / 180), 1)
         self._letter_height = max(round(extent / 34), 10)
         self._font = ImageFont.load_default(self._letter_height)
         self._captions: list[_Box] = []

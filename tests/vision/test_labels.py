@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from tests.support.stand_ins import stand_in
+from ulna import InputError, vision
+
+PICTURE = np.zeros((4, 4, 3), np.uint8)
+NAMES = ["cat", "hot dog", "crème"]
+
+
+def read(tmp_path, text):
+    (tmp_path / "labels.txt").write_bytes(text.encode())
+    return vision.read_labels(tmp_path / "labels.txt")
+
+
+def labels_by_class(count, labels):
+    model = stand_in((1, 4, 4, 3), outputs=[np.linspace(1, 0, count)[None]])
+    return [category.label for category in vision.classify(model, PICTURE, labels)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cat\nhot dog\ncrème",
+        "\ufeffcat\r\nhot dog\r\ncrème\r\n\r\n",
+        "cat \rhot dog\t\rcrème\r",
+        "0  cat\n1  hot dog\n2  crème\n",
+        "\ufeff0:cat\n\n2: crème\n1 : hot dog\n",
+        "0,cat\n1\thot dog\n2;crème\n",
+    ],
+)
+def test_each_spelling_gives_the_same_labels(tmp_path, text):
+    assert read(tmp_path, text) == NAMES
+
+
+@pytest.mark.parametrize("names", [["0", "1", "2"], ["20 km/h", "50 km/h"], ["1 euro", "1 cent"], ["a", "", "b"]])
+def test_numbers_and_gaps_can_be_labels(tmp_path, names):
+    assert read(tmp_path, "\n".join(names)) == names
+
+
+def test_skipped_indices_keep_later_labels_in_place(tmp_path):
+    assert read(tmp_path, "0 cat\n3 dog\n") == ["cat", "", "", "dog"]
+
+
+def test_indices_may_start_at_one(tmp_path):
+    assert labels_by_class(3, read(tmp_path, "1 cat\n2 hot dog\n3 crème\n")) == NAMES
+
+
+def test_a_background_line_is_dropped_or_added_to_fit():
+    assert labels_by_class(3, ["__background__", *NAMES]) == NAMES
+    assert labels_by_class(4, NAMES) == ["background", *NAMES]
+
+
+def test_a_remark_may_follow_the_labels():
+    assert labels_by_class(3, [*NAMES, "", "made in 2020"]) == NAMES
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_a_count_that_does_not_fit_is_refused(count):
+    with pytest.raises(InputError, match=f"3 labels, but the model has {count} classes"):
+        labels_by_class(count, NAMES)
+
+
+def test_packed_labels_are_used_only_if_they_fit():
+    def packed(count):
+        model = stand_in((1, 4, 4, 3), outputs=[np.linspace(1, 0, count)[None]], labels=NAMES)
+        return vision.classify(model, PICTURE)[0].label
+
+    assert (packed(3), packed(9)) == ("cat", "class 0")
+
+
+@pytest.mark.parametrize(("data", "cause"), [(b"\n", "empty"), ("cat".encode("utf-16"), "UTF-8"), (None, "No such")])
+def test_a_bad_file_is_named_with_its_cause(tmp_path, data, cause):
+    if data is not None:
+        (tmp_path / "bad.txt").write_bytes(data)
+    with pytest.raises(InputError, match=rf"bad\.txt.*{cause}"):
+        vision.read_labels(tmp_path / "bad.txt")
