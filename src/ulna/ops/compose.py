@@ -52,7 +52,8 @@ def expand_axes(emit: Emitter, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 def squeeze_axes(emit: Emitter, x: Tensor, axes: Iterable[int]) -> Tensor:
     removed = {check_axis(axis, x.rank) for axis in axes}
-    check(all(isinstance(x.shape[a], Dim) or x.shape[a] == 1 for a in removed), f"{x.type} has no such axes of size 1")
+    if not all(isinstance(x.shape[axis], Dim) or x.shape[axis] == 1 for axis in removed):
+        raise ModelError(f"the axes {sorted(removed)} of {x.type} do not have size 1")
     return reshape(emit, x, [size for axis, size in enumerate(x.shape) if axis not in removed])
 
 

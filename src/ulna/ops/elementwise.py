@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ulna.errors import ModelError
 from ulna.ir.op import Op, Types, check
 from ulna.ir.quantization import Encoding, centred, dequantize, scales_of
 from ulna.ir.sizes import Shape, Size, bounds, larger, require_equal, smaller
@@ -89,9 +90,9 @@ class Unary(Op):
         check_encoding(self.output, x)
         if x.quantization:
             check("f" in function.kinds and not function.gives_bool, f"{self.function} takes no quantized values")
-            check(x.dtype.itemsize <= 2, f"{self.function} takes 8-bit or 16-bit quantized values, not {x.dtype}")
-        else:
-            check(x.dtype.kind in function.kinds, f"{self.function} is not defined for {x.dtype}")
+            check(x.dtype.itemsize <= 2, f"{self.function} takes 8-bit or 16-bit quantized values")
+        elif x.dtype.kind not in function.kinds:
+            raise ModelError(f"{self.function} is not defined for {x.dtype}")
         real = np.finfo(x.dtype).dtype if x.dtype.kind == "c" else x.dtype
         return encoded(x.shape, self.output, BOOL if function.gives_bool else real)
 
@@ -197,9 +198,10 @@ class Binary(Op):
         if a.quantization and b.quantization:
             check("f" in function.kinds, f"{self.function} takes no quantized values")
             check(not a.is_per_axis and not b.is_per_axis, f"{self.function} needs one scale for each operand")
-        else:
-            check(a.same_elements(b), f"the operands' types differ: {a} and {b}")
-            check(a.dtype.kind in function.kinds, f"{self.function} is not defined for {a.dtype}")
+        elif not a.same_elements(b):
+            raise ModelError(f"the operands' types differ: {a} and {b}")
+        elif a.dtype.kind not in function.kinds:
+            raise ModelError(f"{self.function} is not defined for {a.dtype}")
         shape = broadcast_shapes(a.shape, b.shape)
         if function.gives_bool:
             check(self.output is None, "a comparison gives no quantized values")
@@ -262,5 +264,5 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 def check_encoding(output: Encoding | None, x: TensorType) -> None:
     """For operators that map quantized values to quantized values and plain ones to plain ones."""
     if (output is None) != (x.quantization is None):
-        check(False, f"the input is {x}, so the output must {'not ' if output else ''}be quantized")
+        raise ModelError(f"the input is {x}, so the output must {'not ' if output else ''}be quantized")
     check(not x.is_per_axis and (output is None or output.quantization.axis is None), "it needs one scale per tensor")

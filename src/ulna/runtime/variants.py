@@ -31,6 +31,12 @@ class Variant:
         self.initial_state = [state.initial for state in program.graph.state]
         self._idle: list[ProgramRunner] = []
 
+    def checked_state(self, state: list[NDArray] | None) -> list[NDArray]:
+        """A state that another variant left may have other shapes, which native code must never be handed."""
+        if state and any(array.shape != initial.shape for array, initial in zip(state, self.initial_state)):
+            raise InputError("the context holds the state of inputs with other shapes; reset the context first")
+        return state or self.initial_state
+
     def run(self, sources: Sequence[NDArray], out: Outs, trace: Trace) -> list[NDArray]:
         try:
             runner = self._idle.pop()
@@ -72,10 +78,10 @@ class Variants:
         try:
             try:
                 variant = self.general or self.select(inputs, self._by_shape)
-                return variant.run(inputs + (state or variant.initial_state), out, trace)
+                return variant.run(inputs + variant.checked_state(state), out, trace)
             except GuardFailed:
                 variant = self.select(inputs, by_shape=True)
-                return variant.run(inputs + (state or variant.initial_state), out, trace)
+                return variant.run(inputs + variant.checked_state(state), out, trace)
         except (GuardFailed, ModelError) as error:
             given = ", ".join(f"{name!r} of shape {list(array.shape)}" for name, array in zip(self._names, inputs))
             raise InputError(f"the model cannot run on {given or 'no inputs'}: {error}") from None

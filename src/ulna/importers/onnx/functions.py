@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-import onnx
 from onnx import FunctionProto, NodeProto, TypeProto, checker, defs, helper, shape_inference
 
 from ulna.errors import ModelError, UnsupportedError
@@ -65,7 +64,7 @@ def _checked_node(
     types = [_type_proto(tensor) if tensor else TypeProto() for tensor in inputs]
     opsets = [helper.make_opsetid(domain, version) for domain, version in call.scope.opsets.items()]
     try:
-        shape_inference.infer_node_outputs(schema, node, dict(zip(names, types)), None, opsets, onnx.IR_VERSION)
+        shape_inference.infer_node_outputs(schema, node, dict(zip(names, types)), opset_imports=opsets)
     except (checker.ValidationError, shape_inference.InferenceError, RuntimeError) as error:
         raise ModelError(str(error)) from None
     return node, types

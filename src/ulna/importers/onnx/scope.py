@@ -126,6 +126,10 @@ class Scope:
             self.translation.widened[tensor] = type_name(stored.element_type)
         return tensor
 
+    def is_constant(self, name: str) -> bool:
+        value = self.lookup(name)
+        return value is None or (value.quantized if isinstance(value, Dequantized) else value).value is not None
+
     def known_constant(self, name: str) -> Tensor | None:
         value = self.lookup(name) if name in self.graph.initializers else self.values.get(name)
         is_known = isinstance(value, Tensor) and value.value is not None and value not in self.translation.widened

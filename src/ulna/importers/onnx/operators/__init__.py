@@ -1,6 +1,8 @@
 """One module for each family of ONNX operators. Importing a module adds its translators to the table."""
 
 from ulna.importers.onnx.operators import (  # noqa: F401
+    control,
+    einsum,
     elementwise,
     generators,
     indexing,
@@ -10,6 +12,9 @@ from ulna.importers.onnx.operators import (  # noqa: F401
     pooling,
     products,
     quantized,
+    recurrent,
     reduction,
     resize,
+    sampling,
+    signal,
 )

@@ -94,11 +94,7 @@ def one_hot(call: Call, indices: Tensor, depth: Tensor, values: Tensor) -> Tenso
 
 @translates("ReverseSequence")
 def reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
-    return reverse_within(call, x, lengths, call.axis(x, 0, "time_axis"), call.axis(x, 1, "batch_axis"))
-
-
-def reverse_within(call: Call, x: Tensor, lengths: Tensor, time_axis: int, batch_axis: int) -> Tensor:
-    """Reverses the first `lengths[i]` steps of each sequence."""
+    time_axis, batch_axis = call.axis(x, 0, "time_axis"), call.axis(x, 1, "batch_axis")
     check(time_axis != batch_axis, "time and batch must be different axes")
     shape = [size if axis == batch_axis else 1 for axis, size in enumerate(x.shape)]
     ends, steps = reshape(call.emit, cast(call.emit, lengths, INT64), shape), x.shape[time_axis]

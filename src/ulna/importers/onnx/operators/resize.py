@@ -179,7 +179,7 @@ def _positions(axis: _Axis, coordinates: str) -> NDArray:
     return offset + (index + 0.5) / scale - 0.5
 
 
-def cubic_weights(distance: NDArray, a: float) -> NDArray:
+def _cubic_weights(distance: NDArray, a: float) -> NDArray:
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
     return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
@@ -199,7 +199,7 @@ def _resample_axis(call: Call, x: Tensor, index: int, axis: _Axis, method: _Meth
     taps = np.floor(positions)[:, None] + np.arange(1 - reach, reach + 1)
     distance = np.abs(taps - positions[:, None]) * squeeze
     is_cubic = method.mode == "cubic"
-    weights = cubic_weights(distance, call.number("cubic_coeff_a", -0.75)) if is_cubic else np.maximum(1 - distance, 0)
+    weights = _cubic_weights(distance, call.number("cubic_coeff_a", -0.75)) if is_cubic else np.maximum(1 - distance, 0)
     if call.flag("exclude_outside"):
         weights *= (taps >= 0) & (taps <= last)
     totals = weights.sum(1, keepdims=True)

@@ -1,0 +1,73 @@
+"""GridSample: reading a picture or a volume at computed places."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.operators.movement import channels_first, channels_last
+from ulna.importers.onnx.table import translates
+from ulna.ir.graph import Tensor
+from ulna.ir.op import check
+from ulna.ir.sizes import Size, larger, product
+from ulna.ir.types import INT64
+from ulna.ops.compose import cast, reshape, split, squeeze_axes
+from ulna.ops.indexing import Gather
+
+_CUBIC_SHARPNESS = -0.75
+
+
+@translates("GridSample", "com.microsoft.GridSample", note="over one to three spatial axes")
+def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
+    emit, space = call.emit, x.shape[2:]
+    check(x.rank == grid.rank and grid.shape[-1:] == (len(space),), f"{grid.type} is not a grid over {x.type}")
+    check(x.type.is_float and grid.type.is_float and 0 < len(space) <= 3, f"{x.type} cannot be sampled")
+    coordinates = split(emit, grid, -1, [1] * len(space))[::-1]
+    pixels = reshape(emit, channels_last(call, x), (x.shape[0], product(space), x.shape[1]))
+    terms = []
+    for corner in itertools.product(*map(functools.partial(_taps, call), coordinates, space)):
+        place, weight = corner[0]
+        for (index, share), size in zip(corner[1:], space[1:]):
+            place, weight = call.add(call.multiply(place, size), index), call.multiply(weight, share)
+        seen = emit.add(Gather(1, batch_axes=1), pixels, squeeze_axes(emit, place, [-1]))
+        terms.append(call.multiply(seen, cast(emit, weight, x.dtype)))
+    return channels_first(call, functools.reduce(call.add, terms))
+
+
+def _taps(call: Call, coordinate: Tensor, size: Size) -> list[tuple[Tensor, Tensor]]:
+    """Along one axis, the indices that each place reads, with their weights."""
+    mode = call.choice("mode", "linear", "bilinear", "nearest", "cubic", "bicubic").removeprefix("bi")
+    padding, aligned = call.choice("padding_mode", "zeros", "border", "reflection"), call.flag("align_corners")
+    shifted = call.add(coordinate, 1)
+    place = call.divide(call.multiply(shifted, size - 1) if aligned else call.affine(shifted, size, -1), 2)
+    if mode != "cubic" and padding != "zeros":
+        place = _inside(call, place, size, padding)
+    if mode == "nearest":
+        taps = [(call.unary("round", place), call.scalar(1, place.dtype))]
+    else:
+        low = call.unary("floor", place)
+        places = [call.affine(low, None, offset) for offset in (range(-1, 3) if mode == "cubic" else range(2))]
+        distances = [call.unary("abs", call.subtract(place, tap)) for tap in places]
+        taps = [(tap, _cubic(call, d) if mode == "cubic" else call.subtract(1, d)) for tap, d in zip(places, distances)]
+    results = []
+    for tap, weight in taps:
+        index = _inside(call, tap, size, padding)
+        weight = call.select(call.binary("equal", index, tap), weight, 0) if padding == "zeros" else weight
+        results.append((cast(call.emit, index, INT64), weight))
+    return results
+
+
+def _inside(call: Call, place: Tensor, size: Size, padding: str) -> Tensor:
+    if padding == "reflection":
+        margin, span = (0, larger(size - 1, 1)) if call.flag("align_corners") else (0.5, size)
+        phase = call.binary("floor_mod", call.affine(place, None, margin), 2 * span)
+        place = call.affine(call.subtract(span, call.unary("abs", call.subtract(phase, span))), None, -margin)
+    return call.binary("minimum", call.binary("maximum", place, 0), size - 1)
+
+
+def _cubic(call: Call, distance: Tensor) -> Tensor:
+    a = _CUBIC_SHARPNESS
+    near = call.affine(call.affine(distance, a + 2, -(a + 3)), call.unary("square", distance), 1)
+    far = call.affine(call.affine(call.affine(distance, a, -5 * a), distance, 8 * a), distance, -4 * a)
+    return call.select(call.binary("less_equal", distance, 1), near, far)
