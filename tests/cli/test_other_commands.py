@@ -52,10 +52,17 @@ def test_inspect_says_why_a_backend_declines(subtraction, monkeypatch):
 
 
 def test_inspect_works_without_usable_sizes_and_takes_them(onnx_file):
-    model = onnx_file("g (float[1,1,h,w] x, float[1,1,3,3] k) => (float[1,1,a,b] y) { y = Conv(x, k) }")
+    model = onnx_file("g (float[1,2,h,w] x, float[1,2,3,3] k) => (float[1,1,a,b] y) { y = Conv(x, k) }")
     summary = as_json("inspect", model)
-    assert summary["nodes"] and not summary["missing"]
-    assert sum(as_json("inspect", model, "--shape", "x=1x1x5x6")["multiply_adds"].values()) == 3 * 4 * 9
+    assert summary["nodes"] and not summary["missing"] and "--shape" in summary["notes"][0]
+    assert sum(as_json("inspect", model, "--shape", "x=1x2x5x6")["multiply_adds"].values()) == 3 * 4 * 18
+
+
+def test_a_picture_with_free_sides_gets_a_useful_size(onnx_file):
+    model = onnx_file("g (float[n,3,h,w] x) => (float[n,3,h,w] y) { y = Relu(x) }")
+    assert (
+        as_json("inspect", model)["shapes"] == as_json("bench", model, "--runs", 1)["shapes"] == {"x": [1, 3, 224, 224]}
+    )
 
 
 def test_inspect_works_on_a_graph_that_depends_on_values(onnx_file):

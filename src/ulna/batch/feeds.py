@@ -15,7 +15,7 @@ from ulna.api import Model
 from ulna.errors import InputError
 from ulna.importers.source import TensorInfo
 from ulna.ir.quantization import Encoding, scales_of
-from ulna.vision.preprocess import Prepared, layout_of, prepare
+from ulna.vision.preprocess import Prepared, example_shape, layout_of, prepare
 
 ARRAY_SUFFIXES = (".npy", ".npz")
 _NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
@@ -144,15 +144,15 @@ def picture_of(feed: Feed) -> Prepared | None:
 
 
 def sample_inputs(model: Model) -> dict[str, NDArray]:
-    """Seeded random inputs of the default sizes. Plain integers may be indices or sizes, so they are all 1."""
+    """Seeded random inputs of example sizes. Plain integers may be indices or sizes, so they are all 1."""
     rng = np.random.default_rng(0)
 
     def sample(info: TensorInfo) -> NDArray:
         if info.dtype.kind in "fc":
-            return rng.uniform(-1, 1, info.default_shape).astype(info.dtype)
+            return rng.uniform(-1, 1, example_shape(info)).astype(info.dtype)
         if info.quantization or info.dtype == np.uint8:
             limits = np.iinfo(info.dtype)
-            return rng.integers(limits.min, limits.max, info.default_shape, info.dtype, endpoint=True)
-        return np.ones(info.default_shape, info.dtype)
+            return rng.integers(limits.min, limits.max, example_shape(info), info.dtype, endpoint=True)
+        return np.ones(example_shape(info), info.dtype)
 
     return {info.name: sample(info) for info in model.inputs}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -95,6 +96,8 @@ def _rows(loader: Loader, question: Question, paths: list[Path], scheduler: str 
     if scheduler:
         from ulna.batch.cluster import score_on_cluster
 
+        # Dask logs tracebacks for failures that already reach the user as one message.
+        logging.getLogger("distributed").setLevel(logging.CRITICAL)
         return score_on_cluster(scheduler, loader.file, loader.options() | {"threads": threads}, question, paths)
     return score_here(loader.load(threads=threads), question, paths, max(usable_cores() // threads, 2))
 

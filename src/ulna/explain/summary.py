@@ -19,6 +19,7 @@ from ulna.passes import optimize
 from ulna.runtime.placement import Placement, place
 from ulna.runtime.prepare import Recipe, import_graph, working_memory
 from ulna.runtime.program import Program
+from ulna.vision.preprocess import example_shape
 
 RUNTIME = "runtime"
 
@@ -69,7 +70,7 @@ def summarize(recipe: Recipe) -> Summary:
     operators = dict(source.operators().most_common())
     inputs = [replace(info, shape=request.shapes.get(info.name, info.shape)) for info in source.inputs]
     summary = Summary(source.format, inputs, source.outputs, source.metadata, operators, source.missing(request))
-    summary.shapes = {info.name: request.shapes.get(info.name, info.default_shape) for info in source.inputs}
+    summary.shapes = {info.name: request.shapes.get(info.name, example_shape(info)) for info in source.inputs}
     if not summary.missing:
         try:
             _add_plan_for_some_shapes(summary, recipe)
@@ -94,7 +95,7 @@ def _add_plan_for_some_shapes(summary: Summary, recipe: Recipe) -> None:
 
 
 def _bad_sizes(error: Exception) -> str:
-    return f"The default sizes do not suit this model ({error}). Choose others with --shape to see its work and memory."
+    return f"Choose input sizes with --shape to see the work and memory. The default ones fail: {error}"
 
 
 def _add_plan(summary: Summary, recipe: Recipe, request: Request) -> None:

@@ -24,6 +24,7 @@ _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.37
 # Networks with free sizes halve them up to five times, and their skip connections need each halving to be exact.
 _FREE_SIZE_STEP = 32
 _LARGEST_FREE_SIZE = 1280
+_EXAMPLE_SIDE = 224
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +105,16 @@ def layout_of(shape: Sequence[int | str] | None) -> str | None:
     if len(shape) == 3:
         return "HWC" if shape[2] in _MODES else "CHW" if shape[0] == 3 else "NHW"
     return None
+
+
+def example_shape(info: TensorInfo) -> tuple[int, ...]:
+    """The sizes that the file stores, except that a picture with free sides is not left one pixel wide."""
+    if info.shape is None or len(info.shape) != 4 or (axes := layout_of(info.shape)) is None:
+        return info.default_shape
+    return tuple(
+        _EXAMPLE_SIDE if axis in "HW" and isinstance(declared, str) and stored == 1 else stored
+        for axis, declared, stored in zip(axes, info.shape, info.default_shape)
+    )
 
 
 def _chosen_input(model: Model, name: str | None) -> TensorInfo:
