@@ -263,10 +263,7 @@ def fully_connect(g, x):
 @step(2)
 def multiply_matrices(g, x):
     need(x.rank >= 2)
-    if g.chance(0.4):
-        other = _parameters(g, x, (g.choice(_WIDTHS), int(x.shape[-1])))[0]
-    else:
-        other = g.partner(x)
+    other = _parameters(g, x, (g.choice(_WIDTHS), int(x.shape[-1])))[0] if g.chance(0.4) else g.partner(x)
     return _product(g, MatMul, x, compose.move_axis(g, other, -1, -2))
 
 

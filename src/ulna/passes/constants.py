@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from numpy.typing import NDArray
 
-from ulna.ir.graph import Graph, Node, Tensor
+from ulna.ir.graph import Node, Tensor
 from ulna.ir.op import Op
 from ulna.passes.rule import Draft, rule
 
@@ -18,25 +18,30 @@ def fold_constants(draft: Draft, node: Node, op: Op) -> tuple[Tensor, ...] | Non
     return draft.fold(op, node.inputs, [tensor.type for tensor in node.outputs])
 
 
-def share_constants(graph: Graph) -> None:
+class ConstantPool:
     """Lets nodes that read equal constants be seen as twins, and lets a backend pack repeated weights once."""
-    first_with: dict[tuple, Tensor] = {}
-    shared: dict[Tensor, Tensor] = {}
 
-    def share(tensor: Tensor) -> Tensor:
+    def __init__(self) -> None:
+        self._first_with: dict[tuple, Tensor] = {}
+        self._keys: dict[Tensor, tuple] = {}
+
+    def share(self, tensor: Tensor) -> Tensor:
+        """The first constant seen that equals this one."""
         value = tensor.value
-        if value is None:
+        if value is None or tensor in self._keys:
             return tensor
-        if tensor not in shared:
-            is_small = value.size <= _SAMPLED
-            sample = value if is_small else value.flat[:: value.size // _SAMPLED]
-            first = first_with.setdefault((tensor.type, sample.tobytes()), tensor)
-            assert first.value is not None
-            shared[tensor] = first if is_small or _same_bytes(first.value, value) else tensor
-        return shared[tensor]
+        is_small = value.size <= _SAMPLED
+        key = (tensor.shape, tensor.dtype, (value if is_small else value.flat[:: value.size // _SAMPLED]).tobytes())
+        first = self._first_with.get(key)
+        if first and first.type == tensor.type and first.value is not None and _same_bytes(first.value, value):
+            return first
+        self._first_with[key], self._keys[tensor] = tensor, key
+        return tensor
 
-    for node in graph.nodes:
-        node.inputs = tuple(map(share, node.inputs))
+    def forget(self, tensor: Tensor) -> None:
+        """Lets go of a constant that nothing reads, since weights can be large."""
+        if (key := self._keys.pop(tensor, None)) and self._first_with.get(key) is tensor:
+            del self._first_with[key]
 
 
 def _same_bytes(a: NDArray, b: NDArray) -> bool:

@@ -10,7 +10,7 @@ from ulna.ir.limits import Limits
 from ulna.ir.op import Op
 from ulna.ir.patch import Patch
 from ulna.ops.movement import Movement
-from ulna.passes.constants import share_constants
+from ulna.passes.constants import ConstantPool
 from ulna.passes.rule import Declined, Draft, Rule
 
 _MOST_SWEEPS = 8
@@ -22,7 +22,8 @@ class Driver:
     """Rewrites one graph.
 
     A sweep visits the nodes in order. A patch's nodes are visited next, so rewrites cascade within the sweep. Later
-    nodes learn of a replaced input when their turn comes.
+    nodes learn of a replaced input when their turn comes. Rules look backwards, so another sweep is needed only where
+    a rule asked about a tensor's other readers, and one of those has gone since.
     """
 
     def __init__(self, graph: Graph, limits: Limits) -> None:
@@ -33,9 +34,14 @@ class Driver:
         self._reasons: dict[Node, str] = {}
         self._patches_left = _PATCHES_PER_NODE * len(graph.nodes) + 256
         self._live: set[Node] = set()
+        self._stale: set[Node | None] = set()
         self._available: set[Tensor] = set()
         self._replaced: dict[Tensor, Tensor] = {}
         self._twins: dict[tuple[Op, tuple[Tensor, ...]], Node] = {}
+        self._constants = ConstantPool()
+        self._readers.update({tensor: {None: None} for tensor in graph.results})
+        for node in graph.nodes:
+            self._insert(node)
 
     @property
     def declined(self) -> list[str]:
@@ -43,23 +49,16 @@ class Driver:
         return [f"{node}: {self._reasons[node]}" for node in self.graph.nodes if node in self._reasons]
 
     def run(self, rules: Sequence[Rule], sweeps: int = _MOST_SWEEPS) -> None:
-        """Sweeps until nothing changes."""
-        self._index()
+        """Sweeps until no node has a reason to be looked at again."""
+        self._stale = set(self.graph.nodes)
         table: dict[tuple[type, str | None], list[Rule]] = {}
         for _ in range(sweeps):
-            if not self._sweep(rules, table):
-                break
+            if not self._stale.isdisjoint(self._live):
+                self._sweep(rules, table)
 
-    def _index(self) -> None:
-        share_constants(self.graph)
-        self._readers.clear()
-        self._readers.update({tensor: {None: None} for tensor in self.graph.results})
-        self._live.clear()
-        for node in self.graph.nodes:
-            self._insert(node)
-
-    def _sweep(self, rules: Sequence[Rule], table: dict[tuple[type, str | None], list[Rule]]) -> bool:
+    def _sweep(self, rules: Sequence[Rule], table: dict[tuple[type, str | None], list[Rule]]) -> None:
         graph, patches_before = self.graph, self._patches_left
+        stale, self._stale = self._stale, set()
         self._available, self._replaced, self._twins = set(graph.sources), {}, {}
         waiting, visited = graph.nodes[::-1], []
         while waiting:
@@ -71,7 +70,8 @@ class Driver:
             key = (type(node.op), getattr(node.op, "function", None))
             if key not in table:
                 table[key] = [rule for rule in rules if rule.is_for(node.op)]
-            if patch := self._find_patch(node, table[key]):
+            may_apply = node in stale or self._patches_left != patches_before
+            if patch := self._find_patch(node, table[key] if may_apply else ()):
                 self._apply(patch)
                 waiting += reversed(patch.nodes)
             else:
@@ -81,7 +81,6 @@ class Driver:
         graph.outputs = {name: self._current(tensor) for name, tensor in graph.outputs.items()}
         for state in graph.state:
             state.after = self._current(state.after)
-        return self._patches_left != patches_before
 
     def _current(self, tensor: Tensor) -> Tensor:
         while tensor in self._replaced:
@@ -95,7 +94,7 @@ class Driver:
         if twin is not node and twin in self._live:
             return Patch(node, (), twin.outputs)
         self._twins[node.op, node.inputs] = node
-        space = self.graph.space
+        space, self._draft.target = self.graph.space, node
         zero_guards, sign_guards = len(space.zero_guards), len(space.sign_guards)
         for rule in rules:
             try:
@@ -115,7 +114,7 @@ class Driver:
         self._patches_left -= 1
         for node in patch.nodes:
             self._insert(node)
-        for old, new in zip(patch.target.outputs, patch.outputs):
+        for old, new in zip(patch.target.outputs, map(self._constants.share, patch.outputs)):
             self._replaced[old] = new
             self._readers.setdefault(new, {}).update(self._readers.pop(old, {}))
             new.name = new.name or old.name
@@ -123,6 +122,7 @@ class Driver:
 
     def _insert(self, node: Node) -> None:
         self._live.add(node)
+        node.inputs = tuple(map(self._constants.share, node.inputs))
         for tensor in node.inputs:
             self._readers.setdefault(tensor, {})[node] = None
 
@@ -138,10 +138,13 @@ class Driver:
             for tensor in node.inputs:
                 readers = self._readers.get(tensor, {})
                 readers.pop(node, None)
+                self._stale.update(self._draft.watchers.pop(tensor, ()))
                 if not readers:
                     self._readers.pop(tensor, None)
                     if tensor.producer:
                         suspects.append(tensor.producer)
+                    else:
+                        self._constants.forget(tensor)
         return removed
 
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.op import Op
-from ulna.ir.sizes import Shape
-from ulna.ops.compose import reshape, transpose
+from ulna.ir.sizes import Shape, product
+from ulna.ops.compose import broadcast, reshape, transpose
 from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from ulna.ops.pooling import AveragePool, MaxPool
 from ulna.ops.products import Conv
@@ -147,30 +147,36 @@ def transpose_as_reshape(draft: Draft, node: Node, op: Transpose) -> Tensor | No
 @rule(*ELEMENTWISE)
 def sink_reshape(draft: Draft, node: Node, op: Op) -> Tensor | None:
     """Brings an elementwise operator next to the node that made its operand, into which it may fold or fuse."""
-    computed = [x for x in node.inputs if x.value is None and x.type.size != 1]
     shape = node.output.shape
+    if not any(maker(x, Reshape) for x in node.inputs):
+        return None
+    computed = [x for x in node.inputs if x.value is None and (x.shape == shape or x.type.size != 1)]
     if not computed or not all(maker(x, Reshape) and x.shape == shape and not draft.is_shared(x) for x in computed):
         return None
     original = source(computed[0]).shape
     if any(source(x).shape != original for x in computed) or has_per_axis_scales(node):
         return None
-    shapes = [original if x in computed else _operand_shape(x, shape, original) for x in node.inputs]
-    if None in shapes:
-        return None
-    inputs = [source(x) if x in computed else reshape(draft, x, new or ()) for x, new in zip(node.inputs, shapes)]
+    inputs = []
+    for x in node.inputs:
+        if not (operand := source(x) if x in computed else _reshaped_operand(draft, x, shape, original)):
+            return None
+        inputs.append(operand)
     return reshape(draft, draft.add(op, *inputs), shape)
 
 
-def _operand_shape(operand: Tensor, shape: Shape, original: Shape) -> Shape | None:
-    """The shape in which an operand that broadcasts against `shape` does the same against `original`."""
-    size = operand.type.size
-    if size == 1:
-        return ()
+def _reshaped_operand(draft: Draft, operand: Tensor, shape: Shape, original: Shape) -> Tensor | None:
+    """An operand that broadcasts against `shape`, made to do the same against `original`."""
+    if operand.type.size == 1:
+        return reshape(draft, operand, ())
     if operand.shape == shape:
-        return original
-    wide = [axis for axis, length in enumerate(_widened(operand.shape, len(shape))) if length != 1]
-    is_per_channel = len(wide) == 1 and all(length == 1 for length in shape[wide[0] + 1 :])
-    return (size,) if is_per_channel and original[-1:] == (size,) else None
+        return reshape(draft, operand, original)
+    own = _widened(operand.shape, len(shape))
+    for axis in range(len(shape)):
+        if (product(shape[axis:]),) == original[-1:]:
+            return reshape(draft, broadcast(draft, reshape(draft, operand, own[axis:]), shape[axis:]), original[-1:])
+        if own[axis] != 1:
+            break
+    return None
 
 
 SINKING = (sink_transposed_operands, sink_transpose, sink_transpose_through_reshape)

@@ -15,7 +15,7 @@ from ulna.ops.elementwise import Binary
 from ulna.ops.movement import Pad, Reshape, Slice, Transpose
 from ulna.ops.products import Conv, FullyConnected, MatMul
 from ulna.ops.reduction import Softmax
-from ulna.passes.match import affine_step, inputs_of, maker, scaling, source
+from ulna.passes.match import affine_step, either_way, inputs_of, is_wide_float, maker, operands, scaling, source
 from ulna.passes.permutations import inverse
 from ulna.passes.rule import Declined, Draft, rule
 
@@ -68,6 +68,20 @@ def fold_into_preceding_weights(draft: Draft, node: Node, op: Binary) -> Tensor 
     if bias or terms.any():
         bias = [_float_constant(draft, (bias[0].value * factors if bias else 0) + terms, result.dtype)]
     return draft.add(result.producer.op, x, weights, *bias)
+
+
+@rule("add")
+def move_bias_to_product(draft: Draft, node: Node, op: Binary) -> Tensor | None:
+    """`(product + other) + bias`, as a recurrent cell has it, becomes `(product + bias) + other`."""
+    for total, bias in either_way(node.inputs):
+        if bias.value is None or bias.rank > 1 or not is_wide_float(bias) or draft.is_shared(total):
+            continue
+        for result, other in either_way(operands(total, "add")):
+            is_product = maker(result, FullyConnected) or maker(result, Conv)
+            if is_product and other.value is None and not draft.is_shared(result):
+                biased = draft.add(op, result, bias)
+                return draft.add(op, *((biased, other) if result is source(total) else (other, biased)))
+    return None
 
 
 @rule(Conv, FullyConnected)
@@ -214,6 +228,7 @@ def fold_scale_into_softmax(draft: Draft, node: Node, op: Softmax) -> Tensor | N
 
 RULES = (
     fold_into_preceding_weights,
+    move_bias_to_product,
     fold_padding,
     fold_crop,
     blocks_as_dilation,

@@ -29,9 +29,14 @@ class Draft(Emitter):
     def __init__(self, graph: Graph, limits: Limits) -> None:
         super().__init__(Graph(space=graph.space), limits)
         self.readers: dict[Tensor, dict[Node | None, None]] = {}  # None stands for the graph's caller
+        self.target: Node | None = None
+        self.watchers: dict[Tensor, set[Node | None]] = {}  # whose rules might apply if a tensor lost a reader
 
     def readers_of(self, tensor: Tensor) -> Collection[Node | None]:
-        return self.readers.get(tensor, ())
+        readers = self.readers.get(tensor, ())
+        if len(readers) > 1:
+            self.watchers.setdefault(tensor, set()).add(self.target)
+        return readers
 
     def is_shared(self, tensor: Tensor) -> bool:
         """Whether the tensor would still be needed without one of its readers."""

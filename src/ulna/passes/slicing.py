@@ -53,7 +53,7 @@ def slice_of_broadcast(draft: Draft, node: Node, op: Slice) -> Tensor | None:
 
 @rule(Slice)
 def slice_of_concat(draft: Draft, node: Node, op: Slice) -> Tensor | None:
-    """Reads the parts themselves: one part always, and several if the whole is then no longer needed."""
+    """Reads the parts themselves: one part always, and a run of them if the whole is then no longer needed."""
     (x,) = node.inputs
     join = maker(x, Concat)
     if not join or _may_be_empty(op) or len(inputs_of(x)) > _MOST_PARTS:
@@ -68,13 +68,17 @@ def slice_of_concat(draft: Draft, node: Node, op: Slice) -> Tensor | None:
         if first < stop:
             pieces.append((part, start + first * step - offset, stop - first))
         offset = end
-    if len(pieces) > 1 and not all(reader and isinstance(reader.op, Slice) for reader in draft.readers_of(x)):
+    if len(pieces) > 1 and (count == offset or not _is_only_sliced(draft, x)):
         return None
     parts = [
         view(draft, part, _replaced(op.starts, axis, origin), _replaced(op.sizes, axis, size), op.steps)
         for part, origin, size in pieces
     ]
     return concat(draft, parts if step > 0 else parts[::-1], axis)
+
+
+def _is_only_sliced(draft: Draft, x: Tensor) -> bool:
+    return all(reader and isinstance(reader.op, Slice) for reader in draft.readers_of(x))
 
 
 @rule(Slice)
