@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import io
 import sys
+import warnings
 from typing import Any
 
 import click
@@ -46,3 +47,8 @@ def main() -> None:
     """Run .tflite and .onnx models on machine code written for this processor."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    warnings.showwarning = _show_warning
+
+
+def _show_warning(message: Warning | str, *origin: Any, **destination: Any) -> None:
+    click.echo(f"Warning: {inert(str(message))}", err=True)

@@ -97,7 +97,8 @@ def _rows(loader: Loader, question: Question, paths: list[Path], scheduler: str 
         from ulna.batch.cluster import score_on_cluster
 
         # Dask logs tracebacks for failures that already reach the user as one message.
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        for name in ("distributed", "distributed.client"):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
         return score_on_cluster(scheduler, loader.file, loader.options() | {"threads": threads}, question, paths)
     return score_here(loader.load(threads=threads), question, paths, max(usable_cores() // threads, 2))
 
