@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
 from onnx import AttributeProto
 
 from ulna.errors import ModelError, UnsupportedError
@@ -23,9 +24,11 @@ from ulna.ir.limits import check_limit
 from ulna.ir.op import check
 from ulna.ir.quantization import Encoding
 from ulna.ir.types import FLOAT32
+from ulna.ops.compose import cast
 from ulna.ops.conversion import Dequantize
 from ulna.ops.emitter import Emitter
 
+_FLOAT16 = np.dtype(np.float16)
 _MAKES_CONSTANTS = ("Constant", "ConstantOfShape", "Identity", "Cast")
 _KEEPS_SCALE_AXES = ("Identity", "Transpose")
 
@@ -213,9 +216,14 @@ class Scope:
         count = operator.moved_inputs(len(inputs))
         moved, gives = self._moved(call, list(filter(None, inputs[:count]))) if count else ([], operator.gives)
         rest = [value and self._in_form(value, operator.takes) for value in inputs[count:]]
-        results = operator.translate(call, *moved, *rest)
+        is_half = not (count or operator.keeps_half) and any(x and x.dtype == _FLOAT16 for x in rest)
+        results = operator.translate(call, *moved, *(self._recast(rest, _FLOAT16, FLOAT32) if is_half else rest))
         tensors = [results] if isinstance(results, Tensor) else results
+        tensors = self._recast(tensors, FLOAT32, _FLOAT16) if is_half else tensors
         return [Dequantized(tensor) if tensor.quantization and gives == "real" else tensor for tensor in tensors]
+
+    def _recast(self, tensors: Sequence[Any], source: np.dtype, target: np.dtype) -> list[Any]:
+        return [cast(self.emit, x, target) if x and x.dtype == source else x for x in tensors]
 
     def _moved(self, call: Call, values: list[Value]) -> tuple[list[Tensor], Form]:
         """Tensors that are only moved about, as integers wherever that gives the same results, and their form."""

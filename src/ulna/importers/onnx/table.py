@@ -35,6 +35,7 @@ class Operator:
         moves: Which inputs it only moves about or picks from. They keep their quantization if they share one.
         commutes: Quantizing its first input, ahead of a QuantizeLinear that follows it, changes no byte.
         widens: It accepts weights of a type that Ulna does not compute with, such as int4 or bfloat16.
+        keeps_half: It takes float16 as it is. Any other that computes does so in float32, and rounds its results once.
         note: What is not implemented, for the docs.
     """
 
@@ -44,6 +45,7 @@ class Operator:
     moves: Literal["none", "first", "all"] = "none"
     commutes: bool = False
     widens: bool = False
+    keeps_half: bool = False
     note: str = ""
 
     @property
@@ -69,10 +71,12 @@ def translates(
     moves: Literal["none", "first", "all"] = "none",
     commutes: bool = False,
     widens: bool = False,
+    keeps_half: bool = False,
     note: str = "",
 ) -> Callable[[_Translate], _Translate]:
     def register(translate: _Translate) -> _Translate:
-        OPERATORS.update(dict.fromkeys(names, Operator(translate, takes, gives, moves, commutes, widens, note)))
+        operator = Operator(translate, takes, gives, moves, commutes, widens, keeps_half, note)
+        OPERATORS.update(dict.fromkeys(names, operator))
         return translate
 
     return register

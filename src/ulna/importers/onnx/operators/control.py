@@ -53,7 +53,7 @@ def if_(call: Call, condition: Tensor) -> list[Tensor]:
     )
 
 
-@translates("Loop", note="a carried value keeps its rank")
+@translates("Loop", keeps_half=True, note="a carried value keeps its rank")
 def loop(call: Call, most: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor) -> list[Tensor]:
     check(all(initial), "a carried value is left out")
     closure, graph, count = _Closure(call), call.graph("body"), len(initial)
@@ -80,7 +80,7 @@ def loop(call: Call, most: Tensor | None = None, condition: Tensor | None = None
     return flow.loop(call.emit, first, [zero, *initial], [*closure.tensors, *limits], turn)[1:]
 
 
-@translates("Scan", note="from opset 9")
+@translates("Scan", keeps_half=True, note="from opset 9")
 def scan(call: Call, *inputs: Tensor) -> list[Tensor]:
     if call.opset < 9:
         raise UnsupportedError("the batched Scan of opset 8 is not implemented; convert the model to a newer opset")

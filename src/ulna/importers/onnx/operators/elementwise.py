@@ -18,7 +18,7 @@ from ulna.ir.quantization import Encoding
 from ulna.ops.compose import cast
 from ulna.ops.elementwise import Binary, Unary
 
-_SAME_NAME = "Abs Sign Floor Ceil Round Reciprocal Sqrt Exp Log Erf Softplus Sin Cos Tan Sinh Cosh Tanh"
+_SAME_NAME = "Abs Sign Floor Ceil Round Reciprocal Sqrt Exp Erf Softplus Sin Cos Tan Sinh Cosh Tanh"
 _UNARY = {name: name.lower() for name in f"{_SAME_NAME} Asin Acos Atan Asinh Acosh Atanh".split()} | {
     "Neg": "negate",
     "Sigmoid": "logistic",
@@ -160,7 +160,7 @@ def variadic(call: Call, first: Tensor, *rest: Tensor) -> Tensor:
     return call.divide(total, 1 + len(rest)) if call.op_type == "Mean" else total
 
 
-@translates("Pow")
+@translates("Pow", keeps_half=True)
 def power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
     _refuse_old_broadcast(call)
     if exponent.value is not None and exponent.value.size == 1 and exponent.rank <= x.rank:
@@ -185,12 +185,19 @@ def bit_shift(call: Call, x: Tensor, places: Tensor) -> Tensor:
     return call.binary(f"shift_{call.choice('direction', 'LEFT', 'RIGHT').lower()}", x, places)
 
 
-@translates("Where")
+@translates("Where", keeps_half=True)
 def where(call: Call, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return call.select(condition, a, b)
 
 
-@translates("Cast", widens=True, takes="stored", gives="stored", note="not to or from strings or types below 16 bits")
+@translates(
+    "Cast",
+    keeps_half=True,
+    widens=True,
+    takes="stored",
+    gives="stored",
+    note="not to or from strings or types below 16 bits",
+)
 def cast_to(call: Call, x: Tensor) -> Tensor:
     dtype = dtype_of(call.integer("to"))
     if x.value is not None and x.dtype == dtype:
@@ -198,6 +205,6 @@ def cast_to(call: Call, x: Tensor) -> Tensor:
     return x if x.dtype == dtype else cast(call.emit, call.scope.plain(x), dtype)
 
 
-@translates("CastLike")
+@translates("CastLike", keeps_half=True)
 def cast_like(call: Call, x: Tensor, target: Tensor) -> Tensor:
     return cast(call.emit, x, target.dtype)

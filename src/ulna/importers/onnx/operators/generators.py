@@ -38,14 +38,14 @@ def constant_of_shape(call: Call, shape: Tensor) -> Tensor:
     return broadcast(call.emit, reshape(call.emit, fill, ()), call.shape(shape))
 
 
-@translates("EyeLike")
+@translates("EyeLike", keeps_half=True)
 def eye_like(call: Call, x: Tensor) -> Tensor:
     check(x.rank == 2, f"it takes a matrix, not {x.type}")
     offsets = call.subtract(call.positions(x.shape[1], 1, 2), call.positions(x.shape[0], 0, 2))
     return cast(call.emit, call.binary("equal", offsets, call.integer("k", 0)), call.dtype("dtype", x.dtype))
 
 
-@translates("Range")
+@translates("Range", keeps_half=True)
 def range_(call: Call, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     dtype = start.dtype
     check(dtype == limit.dtype == delta.dtype and dtype.kind in "fi", "its inputs must be numbers of one type")
@@ -93,12 +93,12 @@ def random(call: Call) -> Tensor:
     return _random(call, call.integers("shape"), call.dtype("dtype", FLOAT32))
 
 
-@translates("RandomNormalLike", "RandomUniformLike")
+@translates("RandomNormalLike", "RandomUniformLike", keeps_half=True)
 def random_like(call: Call, x: Tensor) -> Tensor:
     return _random(call, x.shape, call.dtype("dtype", x.dtype))
 
 
-@translates("Bernoulli")
+@translates("Bernoulli", keeps_half=True)
 def bernoulli(call: Call, chances: Tensor) -> Tensor:
     draws = _draw(call, "uniform", chances.shape, chances.dtype)
     hits = call.binary("less", draws, cast(call.emit, chances, draws.dtype))

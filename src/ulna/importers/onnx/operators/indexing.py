@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from ulna.importers.onnx.call import Call
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
-from ulna.ir.op import check, check_axis
+from ulna.ir.op import Op, check, check_axis
 from ulna.ir.sizes import require_at_least, require_equal
 from ulna.ir.types import FLOAT32, INT64
 from ulna.ops.compose import (
@@ -54,19 +57,29 @@ def gather_nd(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     return broadcast(call.emit, spread, indices.shape[:-1] + x.shape[batch:])
 
 
+def _scatter(call: Call, make: Callable[[Combine], Op], x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    emit, reduction = call.emit, call.choice("reduction", *_COMBINE, "mean")
+    if reduction != "mean":
+        return emit.add(make(_COMBINE[reduction]), x, indices, updates)
+    check(x.dtype == updates.dtype and x.dtype.kind in "fiu", f"{updates.type} cannot be averaged into {x.type}")
+    wide = np.float64 if x.type.is_float else np.uint64 if x.dtype == np.uint64 else INT64
+    sums = emit.add(make("add"), cast(emit, x, wide), indices, cast(emit, updates, wide))
+    ones = [broadcast(emit, call.scalar(1, wide), each.shape) for each in (x, updates)]
+    counts = emit.add(make("add"), ones[0], indices, ones[1])
+    return cast(emit, call.binary("divide" if x.type.is_float else "floor_divide", sums, counts), x.dtype)
+
+
 @translates("Scatter", "ScatterElements")
 def scatter_elements(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    op = ScatterElements(call.axis(x, 0), _COMBINE[call.choice("reduction", *_COMBINE)])
-    return call.emit.add(op, x, indices, updates)
+    return _scatter(call, functools.partial(ScatterElements, call.axis(x, 0)), x, indices, updates)
 
 
 @translates("ScatterND")
 def scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    op = ScatterND(_COMBINE[call.choice("reduction", *_COMBINE)])
     if indices.shape[-1:] != (0,):
-        return call.emit.add(op, x, indices, updates)
+        return _scatter(call, ScatterND, x, indices, updates)
     whole = broadcast(call.emit, call.scalar(0, INT64), (*indices.shape[:-1], 1))
-    return reshape(call.emit, call.emit.add(op, expand_axes(call.emit, x, [0]), whole, updates), x.shape)
+    return reshape(call.emit, _scatter(call, ScatterND, expand_axes(call.emit, x, [0]), whole, updates), x.shape)
 
 
 @translates("TensorScatter")
@@ -81,7 +94,7 @@ def tensor_scatter(call: Call, cache: Tensor, update: Tensor, starts: Tensor | N
     return call.emit.add(ScatterElements(axis), cache, broadcast(call.emit, places, update.shape), update)
 
 
-@translates("OneHot")
+@translates("OneHot", keeps_half=True)
 def one_hot(call: Call, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
     emit = call.emit
     count = call.size(cast(emit, depth, INT64), "the depth")

@@ -117,7 +117,7 @@ def quantized_gemm(
     return quantize(emit, y, output) if output else y
 
 
-@translates(*_named("MatMulIntegerToFloat"))
+@translates(*_named("MatMulIntegerToFloat"), keeps_half=True)
 def matmul_integer_to_float(
     call: Call,
     a: Tensor,

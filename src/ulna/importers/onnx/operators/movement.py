@@ -18,6 +18,7 @@ from ulna.ir.sizes import (
     ceil_div,
     larger,
     product,
+    require_at_least,
     require_equal,
     smaller,
 )
@@ -42,12 +43,12 @@ def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
     return counted
 
 
-@translates("Shape", takes="any", widens=True)
+@translates("Shape", keeps_half=True, takes="any", widens=True)
 def shape_of(call: Call, x: Tensor) -> Tensor:
     return call.emit.size_values(x.shape[call.integer("start", 0) : call.integer("end", x.rank)], INT64)
 
 
-@translates("Size", takes="any", widens=True)
+@translates("Size", keeps_half=True, takes="any", widens=True)
 def size_of(call: Call, x: Tensor) -> Tensor:
     return call.emit.size_values([x.type.size], INT64, ())
 
@@ -179,9 +180,9 @@ def pad(
     check(len(amounts) == 2 * len(named), f"there are {len(amounts)} pads for {len(named)} axes")
     by_axis = dict(zip(named, zip(amounts, amounts[len(named) :])))
     signed = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
-    kept = [size + smaller(before, 0) + smaller(after, 0) for size, (before, after) in zip(x.shape, signed)]
-    x = compose.view(call.emit, x, [larger(-before, 0) for before, _ in signed], kept)
-    widths = tuple((larger(before, 0), larger(after, 0)) for before, after in signed)
+    for size, (before, after) in zip(x.shape, signed):
+        require_at_least(size + before + after, 0, "a padded size")
+    x, widths = _crop(call, x, signed)
     if mode != "constant":
         return call.emit.add(Pad(widths, mode), x)
     if fill and fill.type.size != 0 and fill.value is None:
@@ -192,6 +193,19 @@ def pad(
     if call.is_dequantized(0) and x.quantization:
         return compose.pad(call.emit, call.real(x) if value else x, widths, value or None)
     return compose.pad(call.emit, x, widths, value if value or x.quantization else None)
+
+
+def _crop(call: Call, x: Tensor, pads: Sequence[tuple[Size, Size]]) -> tuple[Tensor, tuple[tuple[Size, Size], ...]]:
+    """Applies the negative pads. One that is longer than its axis goes on into the padding of the other end."""
+    starts, sizes, widths = [], [], []
+    for size, (before, after) in zip(x.shape, pads):
+        is_growing = bounds(before)[0] >= 0 and bounds(after)[0] >= 0
+        kept = larger(size + smaller(before, 0) + smaller(after, 0), 0)
+        front = before if is_growing else smaller(larger(before, 0), size + before + after)
+        starts.append(larger(-before, 0))
+        sizes.append(kept)
+        widths.append((front, size + before + after - kept - front))
+    return compose.view(call.emit, x, starts, sizes), tuple(widths)
 
 
 def _block(call: Call, x: Tensor) -> tuple[int, bool]:

@@ -36,7 +36,7 @@ def _normalize_from(
     return reshape(call.emit, call.emit.add(Normalize(kind, _epsilon(call)), rows), x.shape)
 
 
-@translates("BatchNormalization", note="not in training mode")
+@translates("BatchNormalization", keeps_half=True, note="not in training mode")
 def batch_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     if call.flag("training_mode") or any(call.node.outputs[1:]):
         raise UnsupportedError("training is not implemented; export the model in evaluation mode")
@@ -69,7 +69,7 @@ def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     return reshape(call.emit, call.affine(y, _per_channel(call, scale, y), _per_channel(call, bias, y)), x.shape)
 
 
-@translates("LayerNormalization")
+@translates("LayerNormalization", keeps_half=True)
 def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
     axis = call.axis(x, -1)
     y = call.affine(_normalize_from(call, "layer", x, x.shape[:axis], product(x.shape[axis:])), scale, bias)
@@ -81,7 +81,7 @@ def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None)
     return [y, mean, call.unary("rsqrt", call.add(variance, _epsilon(call)))]
 
 
-@translates("RMSNormalization", "SimplifiedLayerNormalization")
+@translates("RMSNormalization", "SimplifiedLayerNormalization", keeps_half=True)
 def rms_norm(call: Call, x: Tensor, scale: Tensor) -> Tensor:
     axis = call.axis(x, -1)
     y = _normalize_from(call, "rms", x, x.shape[:axis], product(x.shape[axis:]))

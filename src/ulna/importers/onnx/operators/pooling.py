@@ -6,6 +6,7 @@ import functools
 import itertools
 from dataclasses import replace
 
+from ulna.errors import UnsupportedError
 from ulna.importers.onnx.call import Call
 from ulna.importers.onnx.encodings import is_narrow
 from ulna.importers.onnx.operators.movement import channels_first, channels_last
@@ -15,7 +16,6 @@ from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.quantization import Encoding
 from ulna.ir.sizes import Shape, Size, larger, product, smaller
-from ulna.ir.types import INT64
 from ulna.ops.compose import broadcast, cast, pad, reduce, reshape, stack, transpose, view
 from ulna.ops.indexing import GatherElements, ScatterElements
 from ulna.ops.pooling import AveragePool, MaxPool
@@ -102,21 +102,23 @@ def max_unpool(call: Call, x: Tensor, places: Tensor, shape: Tensor | None = Non
     steps = zip(x.shape[2:], window.kernel, window.strides, window.padding)
     natural = (*x.shape[:2], *((size - 1) * stride + taps - sum(pads) for size, taps, stride, pads in steps))
     flatten = functools.partial(reshape, emit, shape=[x.type.size])
-    zeros = broadcast(emit, call.scalar(0, x.dtype), [product(natural)])
-    y = reshape(emit, emit.add(ScatterElements(0), zeros, flatten(cast(emit, places, INT64)), flatten(x)), natural)
     target = call.shape(shape) if shape else natural
     check(len(target) == x.rank, f"the shape {list(target)} does not fit {x.type}")
-    return pad(emit, y, [(0, wanted - size) for wanted, size in zip(target, natural)])
+    zeros = broadcast(emit, call.scalar(0, x.dtype), [product(target)])
+    return reshape(emit, emit.add(ScatterElements(0), zeros, flatten(places), flatten(x)), target)
 
 
 def average_pixels(call: Call, pixels: Tensor, output: Encoding | None) -> Tensor:
     window, own_padding = _pool_window(call, pixels)
     counted = own_padding if call.flag("count_include_pad") and window.is_padded else ()
+    if counted and counted != window.padding and max(window.dilations) > 1:
+        # Without dilation there is PyTorch's meaning to follow: what `ceil_mode` adds is not counted.
+        raise UnsupportedError("engines disagree on whether a dilated window counts what ceil_mode adds to the input")
     output = output if is_narrow(pixels) else None
     return call.emit.add(AveragePool(window, counted, output), pixels if output else call.real(pixels))
 
 
-@translates("AveragePool", takes="real")
+@translates("AveragePool", takes="real", note="not with dilations, ceil_mode and count_include_pad together")
 def average_pool(call: Call, x: Tensor) -> Tensor:
     return channels_first(call, average_pixels(call, channels_last(call, x), call.wanted))
 

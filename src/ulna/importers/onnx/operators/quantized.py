@@ -48,7 +48,7 @@ def _saturate(call: Call, steps: Tensor, zero_point: Tensor | None, dtype: np.dt
     return cast(call.emit, call.unary("clamp", shifted, float(limits.min), float(limits.max)), dtype)
 
 
-@translates(*QUANTIZERS, takes="real", gives="stored", note="to 8-bit and 16-bit integers")
+@translates(*QUANTIZERS, keeps_half=True, takes="real", gives="stored", note="to 8-bit and 16-bit integers")
 def quantize_linear(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
     emit, scale = call.emit, call.real(scale)
     dtype, precision = output_dtype(call, zero_point), call.dtype("precision", scale.dtype)
@@ -65,6 +65,7 @@ def quantize_linear(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | N
     "com.microsoft.DequantizeLinear",
     takes="stored",
     widens=True,
+    keeps_half=True,
     note="types below 8 bits and 8-bit floats only as weights",
 )
 def dequantize_linear(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:

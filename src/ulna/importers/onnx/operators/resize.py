@@ -50,12 +50,6 @@ class _Axis:
     def scale(self) -> float:
         return self.given_scale or int(self.size) / int(self.length)
 
-    @property
-    def is_exact(self) -> bool:
-        """Whether the scale gives the size without rounding."""
-        scale = self.given_scale
-        return scale is None or scale.is_integer() or scale * int(self.length) == self.size
-
 
 @dataclass(frozen=True)
 class _Method:
@@ -65,7 +59,7 @@ class _Method:
     antialias: bool = False
 
 
-@translates("Upsample", takes="real")
+@translates("Upsample", keeps_half=True, takes="real")
 def upsample(call: Call, x: Tensor, scales: Tensor | None = None) -> Tensor:
     factors = call.value(scales, "the scales").ravel().tolist() if scales else call.numbers("scales")
     check(len(factors) == x.rank, f"there are {len(factors)} scales for rank {x.rank}")
@@ -75,7 +69,7 @@ def upsample(call: Call, x: Tensor, scales: Tensor | None = None) -> Tensor:
     return _resample(call, x, list(map(_scaled_axis, x.shape, factors)), method)
 
 
-@translates("Resize", takes="real")
+@translates("Resize", keeps_half=True, takes="real")
 def resize(
     call: Call, x: Tensor, roi: Tensor | None = None, scales: Tensor | None = None, sizes: Tensor | None = None
 ) -> Tensor:
@@ -131,7 +125,7 @@ def _resample(call: Call, x: Tensor, axes: list[_Axis], method: _Method) -> Tens
         return x
     is_direct = method.coordinates in _DIRECT_COORDINATES and method.mode != "cubic" and x.rank in (3, 4)
     is_direct &= is_nearest or ((x.type.is_float or bool(x.quantization)) and not method.antialias)
-    if is_direct and (method.coordinates != "align_corners" or all(axis.is_exact for axis in axes)):
+    if is_direct:
         if changed <= {2, 3}:
             return channels_first(call, _resize_pixels(call, channels_last(call, x), axes[2:], method))
         if changed <= set(range(1, x.rank - 1)):
@@ -169,7 +163,7 @@ def _positions(axis: _Axis, coordinates: str) -> NDArray:
     exact_size = scale * length if axis.given_scale else len(index)
     if coordinates in ("align_corners", "tf_crop_and_resize"):
         start, end = axis.region
-        share = index / (exact_size - 1) if len(index) > 1 else np.full_like(index, coordinates != "align_corners") / 2
+        share = index / (len(index) - 1) if len(index) > 1 else np.full_like(index, coordinates != "align_corners") / 2
         return (start + share * (end - start)) * (length - 1)
     if coordinates in ("asymmetric", "tf_half_pixel_for_nn"):
         return (index + 0.5 * (coordinates != "asymmetric")) / scale
