@@ -7,7 +7,7 @@ import pytest
 
 from tests.passes.rewriting import Q, apply, conv, optimized, relu, titles, weights
 from ulna.ops.blocks import batch_to_space, conv_transpose, space_to_batch
-from ulna.ops.compose import pad, reduce, reshape, transpose
+from ulna.ops.compose import pad, reduce, reshape, slice_axis, transpose
 from ulna.ops.elementwise import Unary
 from ulna.ops.products import FullyConnected, MatMul
 from ulna.ops.reduction import Softmax
@@ -160,3 +160,13 @@ def test_spelled_out_functions(case):
 def test_a_near_miss_gives_its_reason(build, reason):
     _, (line,) = optimized(build, (2, 3, 8))
     assert reason in line
+
+
+def test_only_the_token_that_is_read_is_computed():
+    def build(e, x):
+        hidden = apply(e, "add", dense(e, x), weights(e, 1, 5))
+        mixed = apply(e, "add", hidden, apply(e, "multiply", rms_norm(e, hidden), mean(e, x)))
+        return slice_axis(e, mixed, 1, 2, 1)
+
+    graph, _ = optimized(build, (2, 9, 8))
+    assert {node.output.shape[1] for node in graph.nodes if node.op.title != "reduce_mean"} == {1}

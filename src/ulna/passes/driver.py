@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ulna.errors import ModelError
 from ulna.ir.graph import Graph, Node, Tensor
 from ulna.ir.limits import Limits
@@ -54,7 +56,8 @@ class Driver:
         table: dict[tuple[type, str | None], list[Rule]] = {}
         for _ in range(sweeps):
             if not self._stale.isdisjoint(self._live):
-                self._sweep(rules, table)
+                with np.errstate(all="ignore"):  # Rules check their constants for overflow themselves.
+                    self._sweep(rules, table)
 
     def _sweep(self, rules: Sequence[Rule], table: dict[tuple[type, str | None], list[Rule]]) -> None:
         graph, patches_before = self.graph, self._patches_left

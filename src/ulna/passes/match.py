@@ -81,8 +81,7 @@ def affine_step(tensor: Tensor) -> tuple[Tensor, NDArray, NDArray] | None:
     elif op.function == "multiply":
         factor = value
     else:
-        with np.errstate(all="ignore"):
-            factor = 1 / value
+        factor = 1 / value
     return (x, factor, term) if np.isfinite(factor).all() and np.isfinite(term).all() else None
 
 

@@ -28,8 +28,7 @@ def _per_channel(values: NDArray, channels: int) -> NDArray | None:
 
 
 def _float_constant(draft: Draft, values: NDArray, dtype: np.dtype) -> Tensor:
-    with np.errstate(over="ignore"):
-        narrowed = values.astype(dtype, copy=False)
+    narrowed = values.astype(dtype, copy=False)
     if not np.isfinite(narrowed).all():
         raise Declined("the result would not be finite")
     return draft.constant(narrowed)
@@ -42,7 +41,8 @@ def _scale_outputs(draft: Draft, weights: Tensor, factors: NDArray) -> Tensor:
     if draft.is_shared(weights):
         raise Declined("another node uses the same weights")
     if not (quantization := weights.quantization):
-        return _float_constant(draft, weights.value * factors.reshape(-1, *[1] * (weights.rank - 1)), weights.dtype)
+        column = factors.astype(weights.dtype).reshape(-1, *[1] * (weights.rank - 1))
+        return _float_constant(draft, weights.value * column, weights.dtype)
     if factors.min() <= 0:
         raise Declined("quantized weights take only positive factors")
     scales = tuple(scales_of(quantization) * factors)
@@ -104,7 +104,7 @@ def fold_into_following_weights(draft: Draft, node: Node, op: Conv | FullyConnec
     if (factors != 1).any():
         if weights.quantization:
             return None
-        scaled = grouped * factors.reshape(groups, 1, 1, depth)
+        scaled = grouped * factors.astype(x.dtype).reshape(groups, 1, 1, depth)
         weights = _float_constant(draft, scaled.reshape(real.shape), x.dtype)
     return draft.add(op, step[0], weights, *bias)
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
+
 import numpy as np
 
 from ulna.ir.graph import Node, Tensor
@@ -12,7 +15,7 @@ from ulna.ops.movement import Broadcast, Concat, Reshape, Slice
 from ulna.passes.match import inputs_of, maker, source
 from ulna.passes.rule import Draft, rule
 
-_MOST_PARTS = 1024  # keeps a list that grows turn by turn from costing the square of any length
+_MOST_PARTS = 1024  # bounds the work on one slice of a concatenation
 
 
 def cut_axes(op: Slice, x: Tensor) -> list[int]:
@@ -59,17 +62,17 @@ def slice_of_concat(draft: Draft, node: Node, op: Slice) -> Tensor | None:
     if not join or _may_be_empty(op) or len(inputs_of(x)) > _MOST_PARTS:
         return None
     axis = join.axis
-    start, count, step = int(op.starts[axis]), int(op.sizes[axis]), op.steps[axis]
-    pieces, offset = [], 0
-    for part in inputs_of(x):
-        end = offset + int(part.shape[axis])
+    start, count, step = fixed([op.starts[axis], op.sizes[axis], op.steps[axis]])
+    offsets = [0, *itertools.accumulate(int(part.type.shape[axis]) for part in inputs_of(x))]
+    low, high = sorted(bisect.bisect_right(offsets, index) - 1 for index in (start, start + (count - 1) * step))
+    if low != high and (count == offsets[-1] or not _is_only_sliced(draft, x)):
+        return None
+    pieces = []
+    for part, offset, end in zip(inputs_of(x)[low : high + 1], offsets[low:], offsets[low + 1 :]):
         near, far = (offset, end) if step > 0 else (end - 1, offset - 1)
         first, stop = max(-((start - near) // step), 0), min(-((start - far) // step), count)
         if first < stop:
             pieces.append((part, start + first * step - offset, stop - first))
-        offset = end
-    if len(pieces) > 1 and (count == offset or not _is_only_sliced(draft, x)):
-        return None
     parts = [
         view(draft, part, _replaced(op.starts, axis, origin), _replaced(op.sizes, axis, size), op.steps)
         for part, origin, size in pieces
@@ -98,16 +101,28 @@ def slice_of_reshaped_concat(draft: Draft, node: Node, op: Slice) -> Tensor | No
 def merge_concat_parts(draft: Draft, node: Node, op: Concat) -> Tensor | None:
     """Dissolves inner concatenations, drops empty parts and joins slices that are neighbours."""
     parts: list[Tensor] = []
-    for tensor in node.inputs:
-        is_inner = maker(tensor, Concat) == op and not draft.is_shared(tensor)
-        for part in inputs_of(tensor) if is_inner and len(inputs_of(tensor)) < _MOST_PARTS else (tensor,):
-            if parts and (joined := _joined(draft, parts[-1], part, op.axis)):
-                parts[-1] = joined
-            elif part.shape[op.axis] != 0:
-                parts.append(part)
+    waiting, is_outermost = list(reversed(node.inputs)), not _is_about_to_go(draft, node.output, op)
+    while waiting:
+        part = waiting.pop()
+        # The bound also stops concatenations that repeat an input from doubling the parts at every level.
+        is_inner = is_outermost and maker(part, Concat) == op and len(parts) + len(waiting) < _MOST_PARTS
+        if is_inner and not draft.is_shared(part):
+            waiting += reversed(inputs_of(part))
+        elif parts and (joined := _joined(draft, parts[-1], part, op.axis)):
+            parts[-1] = joined
+        elif part.shape[op.axis] != 0:
+            parts.append(part)
     if not parts or (tuple(parts) == node.inputs and len(parts) > 1):
         return None
     return concat(draft, parts, op.axis)
+
+
+def _is_about_to_go(draft: Draft, x: Tensor, op: Concat) -> bool:
+    """Whether a list only feeds its next version. Flattening every version would cost the square of the turns."""
+    readers = [reader and reader.op for reader in itertools.islice(draft.readers_of(x), 3)]
+    return readers == [op] or (
+        len(readers) <= 2 and all(isinstance(cut, Slice) and op.axis in cut_axes(cut, x) for cut in readers)
+    )
 
 
 def _joined(draft: Draft, left: Tensor, right: Tensor, axis: int) -> Tensor | None:
