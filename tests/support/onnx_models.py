@@ -20,19 +20,19 @@ def build(text, opset=21, **constants):
     return model.SerializeToString()
 
 
-def single(op_type, inputs, constants=(), opset=21, outputs=1, **attributes):
+def single(op_type, inputs, constants=(), opset=21, outputs=1, attributes=None, **more_attributes):
     """A model of one node, and its feed. It reads the arrays in `inputs`, then `constants`, where None is a gap."""
     domain, _, op_type = op_type.rpartition(".")
     feed = {f"x{index}": np.asarray(array) for index, array in enumerate(inputs)}
-    stored = {f"c{index}" if array is not None else "": array for index, array in enumerate(constants)}
-    names = [*feed, *(f"c{index}" if array is not None else "" for index, array in enumerate(constants))]
+    stored = {f"c{index}": array for index, array in enumerate(constants) if array is not None}
+    names = [*feed, *("" if array is None else f"c{index}" for index, array in enumerate(constants))]
     results = [f"y{index}" for index in range(outputs)]
     graph = helper.make_graph(
-        [helper.make_node(op_type, names, results, "node", domain=domain, **attributes)],
+        [helper.make_node(op_type, names, results, "node", domain=domain, **attributes or {}, **more_attributes)],
         "model",
         [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in feed.items()],
         [onnx.ValueInfoProto(name=name) for name in results],
-        [numpy_helper.from_array(np.asarray(array), name) for name, array in stored.items() if name],
+        [numpy_helper.from_array(np.asarray(array), name) for name, array in stored.items()],
     )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, ir_version=10, opset_imports=opsets).SerializeToString(), feed

@@ -15,6 +15,7 @@ from ulna.ir.op import Op, evaluate_all, infer_all
 from ulna.ir.quantization import Quantization
 from ulna.ir.sizes import LARGEST_SIZE, Dim, NeedsShapes, Shape, Size, is_fixed, substitute
 from ulna.ir.types import TensorType
+from ulna.ops.movement import Concat
 from ulna.ops.shapes import ReadSizes, SizeValues
 
 _SMALL = 64  # elements in a tensor that may be a shape, a list of axes or a few scales
@@ -181,6 +182,9 @@ class Emitter:
             raise ModelError(f"{what} must hold integers, not {tensor.dtype}")
         if (value := self.known(tensor)) is not None:
             return tuple(value.ravel().tolist())
+        if (node := tensor.producer) and isinstance(node.op, Concat) and tensor.rank == 1:
+            # Its known parts stay known, so that kernels can bake them in and a -1 keeps its meaning.
+            return tuple(size for part in node.inputs for size in self.sizes_of(part, what, least))
         if inputs := self._sources(tensor)[0]:
             raise NeedsValues(inputs)
         if tensor not in self._read_sizes:
@@ -200,7 +204,7 @@ class Emitter:
         while waiting:
             current = waiting.pop()
             if node := current.producer:
-                is_data |= not node.op.is_pure and not node.op.subgraphs
+                is_data |= (not node.op.is_pure or bool(node.op.measured)) and not node.op.subgraphs
                 reads_sizes |= _has_free_size(node.op) and not node.op.measured
                 waiting += [source for source in node.inputs if source not in seen]
                 seen.update(node.inputs)

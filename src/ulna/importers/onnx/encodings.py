@@ -78,7 +78,7 @@ def output_dtype(call: Call, zero_point: Tensor | None) -> np.dtype:
 
 
 def wanted_encodings(scope: Scope, graph: FileGraph, kept: list[str]) -> dict[str, Encoding | None]:
-    """For each tensor, the encoding that all of its readers give it, or None. The tensors in `kept` stay as they are."""
+    """For each tensor, the encoding that all of its readers give it, or None. Those in `kept` stay as they are."""
     wanted: dict[str, Encoding | None] = dict.fromkeys(kept)
     for node in reversed(graph.nodes):
         operator = OPERATORS.get(node.key)

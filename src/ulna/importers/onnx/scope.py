@@ -239,7 +239,6 @@ class Scope:
 
     def _inline(self, function: Function, call: Call, inputs: Sequence[Value | None]) -> list[Value | None]:
         active, body = self.translation.active_functions, function.body
-        check(function not in active, "the function calls itself")
         check(len(inputs) <= len(body.inputs), f"it cannot take {len(inputs)} inputs")
         check_limit(self.emit.limits, "nesting", len(active) + 1, "the depth of function calls")
         opsets, arguments = {**self.opsets, **function.opsets}, {**function.defaults, **call.attributes}

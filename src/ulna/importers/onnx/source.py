@@ -22,6 +22,7 @@ from ulna.importers.onnx.table import NEWEST_OPSET, OPERATORS
 from ulna.importers.onnx.tensors import ExternalFiles, dtype_of, is_native, type_name
 from ulna.importers.source import Request, Source, TensorInfo, declare_input, unique_names
 from ulna.ir.graph import Graph, Tensor
+from ulna.ir.limits import Limits, check_limit
 from ulna.ir.op import check
 from ulna.ir.sizes import Dim
 from ulna.ops.emitter import Emitter
@@ -110,6 +111,7 @@ class OnnxSource:
     def graph(self, request: Request) -> Graph:
         if request.extra_outputs and (unknown := set(request.extra_outputs) - set(self.tensor_names())):
             raise InputError(f"the model computes no tensor called {min(unknown)!r}")
+        check_limit(request.limits, "nodes", self._count_nodes(request.limits), "the number of nodes, with functions")
         emit = Emitter(limits=request.limits)
         scope = Scope(Translation(request, self._files, self._functions), emit, self._graph, self._opsets)
         scope.run(dict(zip(self._graph.inputs, self._declare_inputs(emit, request))), request.extra_outputs)
@@ -122,6 +124,23 @@ class OnnxSource:
             emit.origins = (name,)
             emit.graph.outputs.setdefault(name, scope.tensor(name, "stored"))
         return emit.graph
+
+    def _count_nodes(self, limits: Limits) -> int:
+        """Counts without spelling out local functions, since a few lines of them can stand for billions of nodes."""
+        counts: dict[Function, int] = {}
+
+        def count(graph: FileGraph, callers: tuple[Function, ...]) -> int:
+            total = 0
+            for node in graph.walk():
+                function = self._functions.get((node.key, node.overload))
+                if function and function not in counts:
+                    check(function not in callers, f"node {node}: the function calls itself")
+                    check_limit(limits, "nesting", len(callers) + 1, "the depth of function calls")
+                    counts[function] = count(function.body, (*callers, function))
+                total += 1 + (counts[function] if function else 0)
+            return total
+
+        return count(self._graph, ())
 
     def _declare_inputs(self, emit: Emitter, request: Request) -> Iterator[Tensor]:
         """A label that several inputs share becomes one symbol, which lets their shape arithmetic cancel.

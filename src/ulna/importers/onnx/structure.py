@@ -64,6 +64,7 @@ class FileGraph:
     nodes: list[FileNode]
     initializers: dict[str, Stored] = field(default_factory=dict)
     declared_types: dict[str, TypeProto] = field(default_factory=dict)
+    captured: list[str] = field(init=False)
 
     def __post_init__(self) -> None:
         given = {*self.inputs, *self.initializers}

@@ -104,7 +104,7 @@ def quantized_gemm(
 ) -> Tensor:
     emit, plain, is_transposed = call.emit, call.scope.plain, call.flag("transB")
     check(a.rank == b.rank == 2, f"{a.type} and {b.type} are not both matrices")
-    output = scale and result(call, scale, zero_point, a.dtype)
+    output = result(call, scale, zero_point, a.dtype) if scale else None
     is_bias = bias is None or bias.shape == (b.shape[not is_transposed],)
     if call.number("alpha", 1.0) == 1 and is_bias and b.value is not None:
         a, b = operand(call, a, a_scale, a_zero), operand(call, b, b_scale, b_zero, 0 if is_transposed else 1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ulna.errors import UnsupportedError
 from ulna.importers.onnx.call import Call
@@ -174,7 +175,7 @@ def tile(call: Call, x: Tensor, repeats: Tensor) -> Tensor:
 def pad(
     call: Call, x: Tensor, pads: Tensor | None = None, fill: Tensor | None = None, axes: Tensor | None = None
 ) -> Tensor:
-    mode = call.choice("mode", "constant", "reflect", "edge", "wrap")
+    mode: Any = call.choice("mode", "constant", "reflect", "edge", "wrap")
     amounts = call.emit.sizes_of(pads, "the pads") if pads else call.integers("pads")
     named = distinct_axes(call.axes(axes) or range(x.rank), x.rank)
     check(len(amounts) == 2 * len(named), f"there are {len(amounts)} pads for {len(named)} axes")

@@ -22,6 +22,7 @@ from ulna.ops.conversion import Cast
 from ulna.ops.reduction import Accumulate, ArgReduce, Reduce, Softmax
 
 Kind = Literal["sum", "mean", "prod", "min", "max"]
+_LARGEST_HALF = 65504
 _KINDS: dict[str, Kind] = {
     "ReduceSum": "sum",
     "ReduceMean": "mean",
@@ -117,7 +118,7 @@ def _half_softmax(call: Call, shifted: Tensor, axis: int) -> Tensor:
 
     powers = rounded(call.unary("exp", rounded(shifted)))
     sums = reduce(call.emit, powers, "sum", [axis], True)
-    return call.divide(powers, call.select(call.binary("less", sums, np.finfo(np.float16).max), rounded(sums), sums))
+    return call.divide(powers, call.select(call.binary("less", sums, _LARGEST_HALF), rounded(sums), sums))
 
 
 def _log_of_exponentials(call: Call, shifted: Tensor, axes: Sequence[int]) -> Tensor:

@@ -64,9 +64,10 @@ def upsample(call: Call, x: Tensor, scales: Tensor | None = None) -> Tensor:
     factors = call.value(scales, "the scales").ravel().tolist() if scales else call.numbers("scales")
     check(len(factors) == x.rank, f"there are {len(factors)} scales for rank {x.rank}")
     mode = call.choice("mode", "nearest", "linear", "bilinear").removeprefix("bi")
-    # Before opset 11, a nearest-neighbour resize rounds up where it shrinks.
-    method = _Method(mode, "asymmetric", "ceil" if min(factors, default=1) < 1 else "floor")
-    return _resample(call, x, list(map(_scaled_axis, x.shape, factors)), method)
+    if mode == "nearest":  # Before opset 11, it rounds up along the axes that shrink and down along the others.
+        shrunk = [_scaled_axis(size, min(factor, 1.0)) for size, factor in zip(x.shape, factors)]
+        x, factors = _resample(call, x, shrunk, _Method(mode, "asymmetric", "ceil")), [max(f, 1.0) for f in factors]
+    return _resample(call, x, list(map(_scaled_axis, x.shape, factors)), _Method(mode, "asymmetric", "floor"))
 
 
 @translates("Resize", keeps_half=True, takes="real")
