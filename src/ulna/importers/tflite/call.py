@@ -14,7 +14,7 @@ import numpy as np
 from ulna.errors import ModelError, UnsupportedError
 from ulna.importers.tflite.model import OMITTED, FileOperator, FileTensor
 from ulna.importers.tflite.schema import read_options
-from ulna.importers.tflite.storage import dtype_of, quantization_of
+from ulna.importers.tflite.storage import dtype_of
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.quantization import Encoding, Quantization
@@ -160,8 +160,8 @@ class Call:
 
     def _short_list(self, position: int, what: str) -> Tensor:
         x = self.input(position)
-        check(x.dtype.kind in "iu", f"{what} must hold integers, not {x.dtype}")
-        check(x.value is None or x.value.size <= max(1024, len(self.node.outputs)), f"{what} is too long: {x.type}")
+        if x.dtype.kind not in "iu" or (x.value is not None and x.value.size > max(1024, len(self.node.outputs))):
+            raise ModelError(f"{what} must be a short list of integers, not {x.type}")
         return x
 
     def declared_output(self, position: int = 0) -> FileTensor:
@@ -180,7 +180,7 @@ class Call:
         return self.encoding_of(self.declared_output())
 
     def encoding_of(self, tensor: FileTensor) -> Encoding | None:
-        quantization = quantization_of(tensor)
+        quantization = self.scope.translation.quantization_of(tensor)
         return Encoding(dtype_of(tensor), quantization, self.rounding) if quantization else None
 
     def activated(self, x: Tensor) -> Tensor:

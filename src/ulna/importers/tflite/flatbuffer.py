@@ -89,9 +89,9 @@ class Table:
         return self._file.view(code, *self._vector(slot))
 
     def numbers(self, slot: int, code: str = "i") -> tuple[Any, ...]:
-        array = self.array(slot, code)
-        self._file.spend(len(array))
-        return tuple(array.tolist())
+        start, count = self._vector(slot)
+        self._file.spend(count)
+        return tuple(self._file.view(code, start, count).tolist()) if count else ()
 
     def string(self, slot: int) -> str:
         array = self.array(slot, "B")

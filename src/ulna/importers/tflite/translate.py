@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 from ulna.errors import ModelError, UnsupportedError
@@ -26,6 +27,7 @@ class Translation:
         self.model = model
         self.request = request
         self.variables = Variables(model, entry, emit)
+        self.quantization_of = functools.cache(quantization_of)
         self._constants: dict[FileTensor, Tensor] = {}
         self._constant_bytes = self._translated_nodes = 0
 
@@ -75,8 +77,9 @@ class Scope:
 
     def bind(self, declared: FileTensor, x: Tensor) -> None:
         """Records a tensor's value, under the quantization that the file declares for it."""
-        dtype, quantization = dtype_of(declared), quantization_of(declared)
-        check(x.dtype == dtype, f"{declared} is declared as {dtype}, but is {x.dtype}")
+        dtype, quantization = dtype_of(declared), self.translation.quantization_of(declared)
+        if x.dtype != dtype:
+            raise ModelError(f"{declared} is declared as {dtype}, but is {x.dtype}")
         if x.quantization != quantization:
             if quantization and x.quantization:
                 x = requantize(self.emit, x, Encoding(dtype, quantization, self.translation.request.rounding))

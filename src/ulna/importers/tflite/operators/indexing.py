@@ -35,7 +35,7 @@ def _filled(emit: Emitter, shape: Shape, value: float, dtype: np.dtype) -> Tenso
 
 def _indices(call: Call, position: int) -> Tensor:
     indices = call.plain(position)
-    check(indices.dtype.kind == "i", f"indices must be signed integers, not {indices.dtype}")
+    check(indices.dtype.kind == "i", "indices must be signed integers")
     return indices
 
 
