@@ -23,6 +23,7 @@ from ulna.ops.indexing import Gather, UpdateSlice
 from ulna.ops.movement import Pad, Reshape, Slice, Transpose
 from ulna.ops.pooling import AveragePool, MaxPool
 from ulna.ops.products import FullyConnected
+from ulna.ops.resize import Resize
 from ulna.ops.window import Window
 
 
@@ -52,6 +53,7 @@ FLOAT_CASES = {
     "widening cast": (lambda e, x: cast(e, cast(e, x, np.float64), np.float32), ""),
     "narrowing cast": (lambda e, x: cast(e, cast(e, x, np.float16), np.float32), "Cast Cast"),
     "broadcast": (lambda e, x: apply(e, "add", x, broadcast(e, slice_axis(e, x, 1, 0, 1), x.shape)), "Slice add"),
+    "function of a broadcast": (lambda e, x: relu(e, broadcast(e, x, (2, *x.shape))), "clamp Broadcast"),
     "twins": (lambda e, x: apply(e, "add", apply(e, "add", x, 2), apply(e, "add", x, 2)), "add add"),
     "dead node": (lambda e, x: [apply(e, "exp", x), x][1], ""),
     "spaced gather": (lambda e, x: e.add(Gather(2), x, e.constant([4, 2, 0])), "Slice"),
@@ -88,6 +90,12 @@ QUANTIZED_CASES = {
     "clamp one step short": (lambda e, x: clamp(e, x, -6.25, 6.45), "clamp"),
     "stored zero": (lambda e, x: e.add(Binary("add", STORED), x, e.constant(0, np.int8, Q)), "add"),
     "average": (lambda e, x: e.add(AveragePool(Window.valid((9, 7)), (), OTHER), x), "reduce_mean"),
+    "same size": (lambda e, x: e.add(Resize((9, 7), "linear", "align_corners"), x), ""),
+    "same size, shifted": (lambda e, x: e.add(Resize((9, 7), "linear", "tf_half_pixel"), x), "Resize"),
+    "one pixel": (
+        lambda e, x: e.add(Resize((3, 4), "linear", "half_pixel"), e.add(MaxPool(Window.valid((9, 7))), x)),
+        "reduce_max Broadcast",
+    ),
     "largest": (lambda e, x: e.add(MaxPool(Window.valid((9, 7))), x), "reduce_max"),
     "padded average": (lambda e, x: e.add(AveragePool(Window.valid((9, 7)).same((9, 7)), (), OTHER), x), "AveragePool"),
 }

@@ -21,6 +21,7 @@ from ulna.ops.pooling import AveragePool, MaxPool
 from ulna.ops.products import Conv, FullyConnected, MatMul
 from ulna.ops.reduction import Accumulate, ArgReduce, Normalize, Reduce, Softmax, TopK
 from ulna.ops.resize import Resize
+from ulna.ops.shapes import Iota
 from ulna.ops.window import Window
 
 STEPS = []
@@ -310,7 +311,7 @@ def normalize(g, x):
 @step(2)
 def resize(g, x):
     need(x.rank == 4)
-    size = tuple(g.choice([side * 2, side * 2, side + 1, g.between(1, 9)]) for side in x.shape[1:3])
+    size = tuple(g.choice([side * 2, side * 2, side, side + 1, g.between(1, 9)]) for side in x.shape[1:3])
     method = g.choice(["linear", "linear", "floor", "round_prefer_ceil"])
     return g.add(Resize(size, method, g.choice(["asymmetric", "align_corners", "half_pixel"]), rounding=g.rounding), x)
 
@@ -355,6 +356,17 @@ def index(g, x):
         compose.slice_axis(g, g.converted(g.partner(x), x), axis, 0, 1),
         _indices(g, (x.rank,), length),
     )
+
+
+@step(1)
+def use_size(g, x):
+    """Adds the positions along an axis, or scales by its length."""
+    axis = _axis(g, x)
+    need(not x.quantization)
+    if g.chance(0.5):
+        return g.add(Binary("multiply"), x, compose.cast(g, g.size_values([x.shape[axis]], np.int64, ()), x.dtype))
+    positions = compose.cast(g, g.add(Iota(x.shape[axis], np.dtype(np.int64))), x.dtype)
+    return g.add(Binary("add"), x, compose.reshape(g, positions, (x.shape[axis], *[1] * (x.rank - axis - 1))))
 
 
 @step(1)

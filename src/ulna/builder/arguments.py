@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from ulna.builder.network import Replay
 from ulna.importers.source import TensorInfo, declare_input
 from ulna.ir.graph import Tensor
-from ulna.ir.op import check
+from ulna.ir.op import check, check_axis
 from ulna.ir.quantization import Encoding, Quantization
 from ulna.ir.sizes import Dim, Shape
 from ulna.ops.compose import move_axis
@@ -28,8 +28,13 @@ def element_type(dtype: DTypeLike) -> np.dtype:
 
 
 def graph_input(replay: Replay, name: str, shape: tuple, dtype: DTypeLike, quantization: Quantization | None) -> Tensor:
+    _check_quantization(quantization)
     labels = tuple(_declared_size(size, f"{name}[{axis}]") for axis, size in enumerate(shape))
     return declare_input(replay, TensorInfo(name, labels, element_type(dtype), quantization), replay.request)
+
+
+def _check_quantization(given: object) -> None:
+    check(given is None or isinstance(given, Quantization), "quantization must be a Quantization(scale, zero_point)")
 
 
 def _declared_size(size: Any, label: str) -> int | str:
@@ -39,6 +44,7 @@ def _declared_size(size: Any, label: str) -> int | str:
 
 
 def constant(replay: Replay, value: Any, quantization: Quantization | None, dtype: DTypeLike | None) -> Tensor:
+    _check_quantization(quantization)
     array = np.asarray(value)
     element_type(array.dtype)
     if dtype is None:
@@ -88,6 +94,10 @@ def integers(values: Any, count: int | None = None, what: str = "") -> tuple[int
     result = tuple(map(operator.index, values)) if np.ndim(values) else (operator.index(values),) * (count or 1)
     check(count in (None, len(result)), f"{what} needs {count} numbers, not {list(result)}")
     return result
+
+
+def axis_of(x: Tensor, axis: Any) -> int:
+    return check_axis(operator.index(axis), x.rank)
 
 
 def sizes(values: Iterable[Any]) -> Shape:

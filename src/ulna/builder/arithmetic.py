@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ulna.builder.arguments import (
+    axis_of,
     channels_last,
     constant,
     element_type,
@@ -22,7 +23,7 @@ from ulna.builder.arguments import (
 )
 from ulna.builder.network import Replay
 from ulna.ir.graph import Tensor
-from ulna.ir.op import check, check_axis
+from ulna.ir.op import check
 from ulna.ir.quantization import Encoding, Quantization, scales_of, zero_points_of
 from ulna.ir.sizes import Size, larger, product
 from ulna.ops import blocks, compose
@@ -168,19 +169,19 @@ def reduce(replay: Replay, kind: Any, x: Tensor, axes: Any, keepdims: bool, outp
 
 
 def arg_reduce(replay: Replay, kind: Any, x: Tensor, axis: int, keepdims: bool, dtype: DTypeLike) -> Tensor:
-    result = replay.add(ArgReduce(kind, check_axis(axis, x.rank), np.dtype(dtype)), x)
+    result = replay.add(ArgReduce(kind, axis_of(x, axis), np.dtype(dtype)), x)
     return result if keepdims else compose.squeeze_axes(replay, result, [axis])
 
 
 def softmax(replay: Replay, x: Tensor, axis: int, beta: float, log: bool, output: Quantization | None) -> Tensor:
-    return replay.add(Softmax(check_axis(axis, x.rank), float(beta), bool(log), encoding(replay, x, output)), x)
+    return replay.add(Softmax(axis_of(x, axis), float(beta), bool(log), encoding(replay, x, output)), x)
 
 
 def normalize(replay: Replay, kind: Any, x: Tensor, axis: int, epsilon: float, output: Quantization | None) -> Tensor:
     one_of(kind, ("layer", "rms", "l2"), "the kind")
     check(0 <= epsilon < math.inf, f"epsilon cannot be {epsilon}")
     op = Normalize(kind, float(epsilon), encoding(replay, x, output))
-    return compose.move_axis(replay, replay.add(op, compose.move_axis(replay, x, axis, -1)), -1, axis)
+    return compose.move_axis(replay, replay.add(op, compose.move_axis(replay, x, axis_of(x, axis), -1)), -1, axis)
 
 
 def quantize(replay: Replay, x: Tensor, quantization: Quantization, dtype: DTypeLike) -> Tensor:

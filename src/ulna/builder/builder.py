@@ -344,7 +344,8 @@ class Builder(Recorder):
 
     def slice(self, x: Tensor, index: Any) -> Tensor:
         """`x[index]`, with integers, slices, None and an ellipsis as in NumPy."""
-        return self._call("slice", rearranging.index, x, index)
+        items = index if isinstance(index, tuple) else (index,)
+        return self._call("slice", rearranging.index, x, items)
 
     def views(self, x: Tensor, views: Sequence[tuple[Sequence[int], Sequence[int | str]]]) -> list[Tensor]:
         """A splitter: one tensor for each (origin, size). The views may overlap or leave gaps."""

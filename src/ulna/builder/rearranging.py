@@ -7,10 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from ulna.builder.arguments import channels_last, encoding, in_layout, integers, margins, one_of, operand, sizes
+from ulna.builder.arguments import (
+    axis_of,
+    channels_last,
+    encoding,
+    in_layout,
+    integers,
+    margins,
+    one_of,
+    operand,
+    sizes,
+)
 from ulna.builder.network import Replay
 from ulna.ir.graph import Tensor
-from ulna.ir.op import check, check_axis
+from ulna.ir.op import check
 from ulna.ir.quantization import Quantization
 from ulna.ir.sizes import Size, require_equal
 from ulna.ops import blocks, compose
@@ -31,7 +41,9 @@ def broadcast(replay: Replay, x: Tensor, shape: Any) -> Tensor:
 
 
 def index(replay: Replay, x: Tensor, key: Any) -> Tensor:
-    items = list(key) if isinstance(key, tuple) else [key]
+    items = list(key)
+    is_advanced = any(isinstance(item, tuple | bool | np.ndarray | Tensor) for item in items)
+    check(not is_advanced, "an index holds integers, slices, None or an ellipsis; use gather for a list of indices")
     named = sum(item is not None and item is not ... for item in items)
     gaps = [place for place, item in enumerate(items) if item is ...]
     check(named <= x.rank and len(gaps) <= 1, f"the index {key} does not fit {x.type}")
@@ -63,7 +75,7 @@ def views(replay: Replay, x: Tensor, boxes: Any) -> list[Tensor]:
 
 
 def split(replay: Replay, x: Tensor, parts: Any, axis: int) -> list[Tensor]:
-    length = x.shape[check_axis(axis, x.rank)]
+    length = x.shape[axis_of(x, axis)]
     if np.ndim(parts):
         lengths = sizes(parts)
     else:
@@ -87,7 +99,7 @@ def join(replay: Replay, parts: Any, axis: int, is_new_axis: bool, output: Quant
 
 def pad(replay: Replay, x: Tensor, widths: Any, mode: Any, value: float) -> Tensor:
     one_of(mode, ("constant", "edge", "reflect", "symmetric", "wrap"), "mode")
-    stored = None if value == 0 else np.asarray(value).item()
+    stored = None if value == 0 else float(value) if x.quantization else operand(replay, value, x).value.item()  # type: ignore[union-attr]
     if stored is not None and (output := x.type.encoding(replay.request.rounding)):
         check(not x.type.is_per_axis, f"{x.type} can only be padded with zero")
         stored = output.store(np.float32(value) / output.scale).item()
@@ -96,7 +108,7 @@ def pad(replay: Replay, x: Tensor, widths: Any, mode: Any, value: float) -> Tens
 
 def gather(replay: Replay, x: Any, indices: Any, axis: int) -> Tensor:
     table = operand(replay, x)
-    return replay.add(Gather(check_axis(axis, table.rank)), table, operand(replay, indices))
+    return replay.add(Gather(axis_of(table, axis)), table, operand(replay, indices))
 
 
 def batch_blocks(replay: Replay, x: Tensor, to_space: bool, block: Any, edges: Any, layout: str) -> Tensor:

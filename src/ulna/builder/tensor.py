@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ulna.builder.network import Reference
+from ulna.errors import ModelError
 from ulna.ir.quantization import Quantization
 from ulna.ir.types import TensorType
 
@@ -57,6 +58,9 @@ class Tensor:
 
     def __repr__(self) -> str:
         return f"<ulna.Tensor {self._type}>"
+
+    def __bool__(self) -> bool:
+        raise ModelError(f"{self} has no value until the network runs; choose between tensors with where")
 
     def __add__(self, other: Any) -> Tensor:
         return self._builder.add(self, other)

@@ -10,12 +10,13 @@ import numpy as np
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.op import Op
 from ulna.ir.quantization import scales_of, zero_points_of
-from ulna.ops.compose import reshape, transpose
+from ulna.ops.compose import broadcast, reshape, transpose
 from ulna.ops.conversion import Cast, Dequantize, Quantize, Reinterpret
 from ulna.ops.elementwise import Binary, Select, Unary, broadcast_shapes
 from ulna.ops.movement import Broadcast, Pad, Reshape, Transpose
 from ulna.ops.pooling import AveragePool, MaxPool
 from ulna.ops.reduction import Reduce
+from ulna.ops.resize import Resize
 from ulna.ops.window import Window
 from ulna.passes.match import either_way, is_wide_float, maker, operands, scalar, scaling, source
 from ulna.passes.rule import Draft, rule
@@ -153,6 +154,14 @@ def drop_implied_broadcast(draft: Draft, node: Node, op: Op) -> Tensor | None:
     return None
 
 
+@rule(Unary, Cast, Quantize, Dequantize)
+def broadcast_last(draft: Draft, node: Node, op: Op) -> Tensor | None:
+    (x,) = node.inputs
+    if not maker(x, Broadcast) or node.output.type.is_per_axis:
+        return None
+    return broadcast(draft, draft.add(op, source(x)), x.shape)
+
+
 @rule(Reduce)
 def drop_trivial_reduction(draft: Draft, node: Node, op: Reduce) -> Tensor | None:
     return node.inputs[0] if node.inputs[0].type == node.output.type and op.output is None else None
@@ -165,6 +174,16 @@ def whole_picture_pool(draft: Draft, node: Node, op: AveragePool | MaxPool) -> T
         return None
     axes = tuple(range(1, x.rank - 1))
     return draft.add(Reduce("max", axes) if isinstance(op, MaxPool) else Reduce("mean", axes, op.output), x)
+
+
+@rule(Resize)
+def drop_trivial_resize(draft: Draft, node: Node, op: Resize) -> Tensor | None:
+    """A picture keeps its size, or is one pixel that is spread out."""
+    (x,) = node.inputs
+    if x.quantization and x.dtype.itemsize > 2:
+        return None
+    is_unmoved = x.shape == node.output.shape and op.scales in (None, (1, 1)) and op.coordinates != "tf_half_pixel"
+    return broadcast(draft, x, node.output.shape) if is_unmoved or x.shape[1:3] == (1, 1) else None
 
 
 RULES = (
@@ -181,6 +200,8 @@ RULES = (
     bound_as_clamp,
     merge_clamps,
     drop_implied_broadcast,
+    broadcast_last,
     drop_trivial_reduction,
     whole_picture_pool,
+    drop_trivial_resize,
 )

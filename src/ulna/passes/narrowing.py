@@ -21,7 +21,7 @@ def slice_rows_earlier(draft: Draft, node: Node, op: Slice) -> Tensor | None:
     axes = cut_axes(op, x)
     # A small crop is not worth parting an activation from the convolution that it would fuse with.
     drops_most = any(op.sizes[axis] == 1 or 4 * op.sizes[axis] <= x.shape[axis] for axis in axes)
-    if not drops_most or x.rank - 1 in axes:
+    if not drops_most or 0 in op.sizes or x.rank - 1 in axes:
         return None
     count = 1 if isinstance(maker.op, FullyConnected) else len(maker.inputs)
     if any(tensor.type.is_per_axis for tensor in (*maker.inputs[:count], x)):
