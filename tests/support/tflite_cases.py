@@ -2,7 +2,6 @@
 
 import itertools
 import zlib
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,72 +11,18 @@ from tests.support.tflite_models import (
     RELU6,
     RELU_N1_TO_1,
     SAME,
-    TANH,
     VALID,
-    Op,
-    Subgraph,
     constant,
     given,
     ints,
     like,
     options,
     result,
-    variable,
-    write,
 )
+from tests.support.tflite_recurrences import lstms, other_recurrences
+from tests.support.tflite_samples import F32, I32, I64, MOVED, QUANTIZED, REALS, WEIGHTED, one, sample, weighted, wider
 
-F32, I32, I64 = np.float32, np.int32, np.int64
-QUANTIZED = {"q8": (np.int8, (0.031, -7)), "qu8": (np.uint8, (0.027, 120)), "q16": (np.int16, (1.1e-4, 0))}
-REALS = "float32 q8 qu8 q16"
-MOVED = "float32 q8 qu8 q16 int32 int64"
-FAMILIES = []
-
-
-@dataclass
-class Case:
-    """`steps` is how far a quantized result may lie from LiteRT's, and `error` a float one, as a share of its range."""
-
-    name: str
-    subgraphs: list
-    mode: str = "builtin"
-    steps: int = 1
-    error: float = 2e-5
-
-    @property
-    def inputs(self):
-        return [spec.value for spec in self.subgraphs[0].inputs]
-
-    @property
-    def data(self):
-        return write(*self.subgraphs)
-
-
-def one(name, label, inputs, outputs, table=None, intermediates=(), **more):
-    outputs = outputs if isinstance(outputs, list) else [outputs]
-    return Case(
-        f"{name}-{label}".replace(" ", ""), [Subgraph([Op(name, inputs, outputs, table, intermediates)])], **more
-    )
-
-
-def sample(rng, kind, shape, positive=False, role=given):
-    """A tensor of a NumPy type or of a kind in `QUANTIZED`, with values of a few units."""
-    dtype, quantization = QUANTIZED.get(kind, (kind, None))
-    dtype = np.dtype(dtype)
-    if quantization:
-        low = quantization[1] + np.iinfo(dtype).max // 16 if positive else np.iinfo(dtype).min
-        value = rng.integers(low, np.iinfo(dtype).max, shape, endpoint=True)
-    elif dtype.kind in "iub":
-        value = rng.integers(1 if positive else -9 * (dtype.kind == "i"), 2 if dtype.kind == "b" else 10, shape)
-    else:
-        value = rng.uniform(0.2 if positive else -4, 4, shape) + (1j * rng.random(shape) if dtype.kind == "c" else 0)
-    return role(np.asarray(value).astype(dtype), quantization)
-
-
-def wider(x, factor):
-    """A result like `x`, with `factor` times its range."""
-    if not x.quantization:
-        return like(x)
-    return result(x.value.dtype, (x.quantization[0] * factor, x.quantization[1] + 3 * (x.value.itemsize == 1)))
+FAMILIES = [lstms, other_recurrences]
 
 
 def family(function):
@@ -195,39 +140,6 @@ def conversions(rng):
     yield one("QUANTIZE", "per-axis", [sample(rng, F32, (2, 3, 4))], result(np.int8, per_axis, (2, 3, 4)))
     yield one("DEQUANTIZE", "per-axis", [given(sample(rng, "q8", (2, 3, 4)).value, per_axis)], result(F32))
     yield one("DEQUANTIZE", "float16", [sample(rng, "float16", (7,))], result(F32))
-
-
-def packed(values, bits):
-    """Integers of a few bits each, the first in the low bits."""
-    flat = np.unpackbits(values.astype(np.int8).reshape(-1, 1).view(np.uint8), 1, bitorder="little")[:, :bits]
-    return np.packbits(flat.ravel(), bitorder="little").tobytes()
-
-
-WEIGHTED = ["float32", "dynamic", "q8", "qu8", "q16", "int4"]
-
-
-def weighted(rng, kind, x_shape, weight_shape, axis=0, per_axis=True):
-    """The input, weights, bias and result of a product in one of the `WEIGHTED` forms, and how to compare it."""
-    x = sample(rng, {"dynamic": "float32", "int4": "q8"}.get(kind, kind), x_shape)
-    outputs = weight_shape[axis]
-    size = (np.prod(weight_shape) / outputs) ** -0.5
-    bias = rng.uniform(-1, 1, outputs)
-    if kind == "float32":
-        return x, constant(rng.uniform(-size, size, weight_shape).astype(F32)), constant(bias.astype(F32)), like(x), {}
-    most = 7 if kind == "int4" else 127
-    values = rng.integers(-most, most + 1, weight_shape)
-    scales = rng.uniform(0.5, 1, outputs if per_axis and kind != "qu8" else 1).astype(F32) * F32(size / most)
-    weights = constant(values.astype(np.int8), (scales, 0, axis))
-    if kind == "qu8":
-        weights = constant((values + 128).astype(np.uint8), (scales, 131))
-    if kind == "int4":
-        weights.element, weights.stored = "int4", packed(values, 4)
-    if kind == "dynamic":  # LiteRT also quantizes the input while it runs.
-        return x, weights, constant(bias.astype(F32)), like(x), {"error": 0.02}
-    steps = scales * F32(x.quantization[0])
-    bias = constant(np.rint(bias / steps).astype(I64 if kind == "q16" else I32), (steps, 0))
-    # With 64-bit sums, LiteRT keeps only 16 bits of the multiplier.
-    return x, weights, bias, wider(x, 1.2), {"steps": 2 if kind == "q16" else 1}
 
 
 @family
@@ -458,6 +370,10 @@ def indexing(rng):
         yield one("DYNAMIC_UPDATE_SLICE", kind, inputs, result(kind))
         yield one("WHERE", kind, [sample(rng, kind, (3, 4, 2))], result(I64))
         yield one("FILL", kind, [ints(2, 3), sample(rng, kind, ())], result(kind))
+    for kind in ("int32", "float32"):
+        yield one(
+            "UNIQUE", kind, [given(np.array([4, 1, 4, 7, 1, 0], kind))], [result(kind), result(I32)], options("Unique")
+        )
     yield one("WHERE", "none", [given(np.zeros(5, bool))], result(I64))
     for kind in ("float32", "int32"):
         yield one("SEGMENT_SUM", kind, [sample(rng, kind, (5, 2)), given(I32([0, 0, 1, 2, 2]))], result(kind))
@@ -485,129 +401,3 @@ def indexing(rng):
         yield one(
             "NON_MAX_SUPPRESSION_V5", sigma, [*settings, constant(F32(sigma))], [result(t) for t in (I32, F32, I32)]
         )
-
-
-def _matrix(rng, kind, *shape):
-    return weighted(rng, kind, (), shape, per_axis=False)[1]
-
-
-def _vector(rng, size):
-    return constant(rng.uniform(-1, 1, size).astype(F32))
-
-
-def lstm_weights(rng, kind, x, units, coupled=False, peephole=False, width=None, normalized=False):
-    """An LSTM's 17 weights and biases, its 2 states and its 4 normalization weights."""
-    features, is_integer = x.value.shape[-1], bool(x.quantization)
-
-    def gates(make, skipped=()):
-        return [None if (coupled and not gate) else make() for gate in range(4) if gate not in skipped]
-
-    def small(size):
-        if is_integer:
-            return constant(rng.integers(-32767, 32767, size).astype(np.int16), (2**-15, 0))
-        return _matrix(rng, kind, size) if kind == "dynamic" and peephole and size else _vector(rng, size)
-
-    def bias(size=units):
-        if not is_integer:
-            return _vector(rng, size)
-        return constant(
-            (rng.integers(-4000, 4000, size) * (4096 if normalized and size == units else 1)).astype(I32), (1e-4, 0)
-        )
-
-    weights = gates(lambda: _matrix(rng, kind, units, features)) + gates(
-        lambda: _matrix(rng, kind, units, width or units)
-    )
-    weights += gates(lambda: small(units), [2]) if peephole else [None] * 3
-    weights += gates(bias) + ([_matrix(rng, kind, width, units), bias(width)] if width else [None, None])
-    norms = gates(lambda: small(units) if is_integer else _vector(rng, units)) if normalized else [None] * 4
-    return weights, norms
-
-
-@family
-def lstms(rng):
-    forms = [{}, {"coupled": True, "peephole": True}, {"width": 4, "peephole": True}, {"normalized": True, "width": 5}]
-    for kind, (number, form) in itertools.product(["float32", "dynamic", "q8"], enumerate(forms)):
-        for name, shape in (("LSTM", (2, 7)), ("UNIDIRECTIONAL_SEQUENCE_LSTM", (3, 3, 7) if number % 2 else (2, 4, 7))):
-            x = sample(rng, "float32" if kind == "dynamic" else kind, shape)
-            weights, norms = lstm_weights(rng, kind, x, 6, **form)
-            output = x.quantization and (2**-7, 2)
-            states = [variable(x.value.dtype, (shape[0], form.get("width", 6)), output)]
-            states.append(variable(np.int16, (shape[0], 6), (2**-12, 0)) if output else variable(F32, (shape[0], 6)))
-            fields = {
-                "fusedActivationFunction": TANH,
-                "cellClip": [0, 0.6, 10, 0][number],
-                "projClip": 0.3 * (number == 2),
-            }
-            table = (
-                options("LSTM", **fields)
-                if name == "LSTM"
-                else options("UnidirectionalSequenceLSTM", timeMajor=number % 2, **fields)
-            )
-            scales = [result(np.int16, (2**-12, 0)) for _ in range(4)] + [result(np.int8, (2**-7, 2))] if output else ()
-            # LiteRT's integer projection rounds twice, and lies up to 1.7 steps from the float answer (Ulna: 0.6).
-            more = {"error": 0.04} if kind == "dynamic" else {"steps": 3 if "width" in form else 1}
-            yield one(
-                name,
-                f"{kind}-{number}",
-                [x, *weights, *states, *norms],
-                result(x.value.dtype, output),
-                table,
-                scales,
-                **more,
-            )
-    for merged in (False, True):
-        x = sample(rng, F32, (3, 3, 5))
-        forward, backward = (lstm_weights(rng, "float32", x, 4, peephole=merged)[0] for _ in range(2))
-        extra = (
-            [sample(rng, F32, (3, 3, 2)), *(_matrix(rng, "float32", 4, 2) for _ in range(8))] if merged else [None] * 9
-        )
-        inputs = [x, *forward, *backward, *(variable(F32, (3, 4)) for _ in range(4)), *extra]
-        table = options(
-            "BidirectionalSequenceLSTM", fusedActivationFunction=TANH, mergeOutputs=merged, timeMajor=merged
-        )
-        yield one("BIDIRECTIONAL_SEQUENCE_LSTM", merged, inputs, [result(F32) for _ in range(2 - merged)], table)
-    inputs = [
-        sample(rng, F32, (2, 5)),
-        variable(F32, (2, 3)),
-        _matrix(rng, "float32", 12, 8),
-        _vector(rng, 12),
-        variable(F32, (2, 3)),
-    ]
-    table = options("LSTM", fusedActivationFunction=TANH, kernelType=1)
-    yield one("LSTM", "basic", inputs, [result(F32) for _ in range(4)], table)
-
-
-@family
-def other_recurrences(rng):
-    for kind in ("float32", "dynamic"):
-        more = {"error": 0.04} if kind == "dynamic" else {}
-
-        def layer(kind=kind):
-            return [_matrix(rng, kind, 4, 5), _matrix(rng, kind, 4, 4), _vector(rng, 4), variable(F32, (2, 4))]
-
-        yield one(
-            "RNN",
-            kind,
-            [sample(rng, F32, (2, 5)), *layer()],
-            result(F32),
-            options("RNN", fusedActivationFunction=RELU),
-            **more,
-        )
-        x, table = sample(rng, F32, (2, 3, 5)), options("SequenceRNN", fusedActivationFunction=TANH)
-        yield one("UNIDIRECTIONAL_SEQUENCE_RNN", kind, [x, *layer()], result(F32), table, **more)
-        table = options("BidirectionalSequenceRNN", fusedActivationFunction=TANH, mergeOutputs=True)
-        yield one(
-            "BIDIRECTIONAL_SEQUENCE_RNN", kind, [x, *layer(), *layer(), None, None, None], result(F32), table, **more
-        )
-        inputs = [
-            sample(rng, F32, (2, 5)),
-            _matrix(rng, kind, 6, 5),
-            _matrix(rng, kind, 6, 4),
-            _vector(rng, 3),
-            variable(F32, (2, 24)),
-        ]
-        yield one("SVDF", kind, inputs, result(F32), options("SVDF", rank=2, fusedActivationFunction=RELU), **more)
-    x, time_weights = sample(rng, "q8", (2, 5)), constant(rng.integers(-9000, 9000, (6, 4)).astype(np.int16), (1e-4, 0))
-    bias = constant(rng.integers(-(10**7), 10**7, 3).astype(I32), (2e-8, 0))
-    inputs = [x, _matrix(rng, "q8", 6, 5), time_weights, bias, variable(np.int16, (2, 24), (2e-4, 0))]
-    yield one("SVDF", "q8", inputs, wider(x, 1), options("SVDF", rank=2, fusedActivationFunction=RELU))

@@ -4,8 +4,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
-from tests.support.tflite_cases import F32, I32, Case
 from tests.support.tflite_models import Op, Subgraph, constant, given, ints, options, result
+from tests.support.tflite_samples import F32, I32, Case
 
 
 def floats(*shape, **more):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import ulna
-from tests.support.tflite_cases import F32, I32
 from tests.support.tflite_models import (
     SAME,
     Op,
@@ -20,6 +19,7 @@ from tests.support.tflite_models import (
 )
 from tests.support.tflite_mutations import try_damaged_model
 from tests.support.tflite_programs import accumulator, composite, counter, floats, handle
+from tests.support.tflite_samples import F32, I32
 
 
 def vector(**more):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import ulna
-from tests.support.tflite_cases import F32, sample, weighted, wider
 from tests.support.tflite_checks import assert_close
 from tests.support.tflite_models import (
     RELU,
@@ -21,6 +20,7 @@ from tests.support.tflite_models import (
     run_in_order,
     write,
 )
+from tests.support.tflite_samples import F32, sample, weighted, wider
 
 
 def convolution(rng, kind, x, shape):

@@ -10,7 +10,6 @@ from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 import ulna
-from tests.support.tflite_cases import F32, I32, lstm_weights, packed, sample, weighted
 from tests.support.tflite_checks import assert_close
 from tests.support.tflite_models import (
     SAME,
@@ -30,6 +29,8 @@ from tests.support.tflite_models import (
     write,
 )
 from tests.support.tflite_programs import accumulator, floats, handle
+from tests.support.tflite_recurrences import lstm_weights
+from tests.support.tflite_samples import F32, I32, packed, sample, weighted
 from ulna.importers.files import ModelFile, open_model
 from ulna.importers.source import Request
 from ulna.importers.tflite import TfliteSource

@@ -7,10 +7,11 @@ import pytest
 from flatbuffers import flexbuffers
 
 import ulna
-from tests.support.tflite_cases import F32, all_cases, sample
+from tests.support.tflite_cases import all_cases
 from tests.support.tflite_checks import assert_close, check_case
 from tests.support.tflite_models import Op, Subgraph, ints, like, options, result, run_in_order, write
 from tests.support.tflite_programs import all_programs
+from tests.support.tflite_samples import F32, sample
 from ulna.importers.tflite import OPERATORS
 
 CASES, PROGRAMS = all_cases(), all_programs()

@@ -36,6 +36,7 @@ class Variables:
     def __init__(self, model: FileModel, entry: Subgraph, emit: Emitter) -> None:
         self.values: dict[Hashable, Tensor] = {}
         self.initializers: set[Subgraph] = set()  # those that have run
+        self.entry = entry
         self._model = model
         self._emit = emit
         self._handles: dict[str, int] = {}
@@ -82,6 +83,8 @@ class Variables:
 
     def initialize(self, name: str, kind: TensorType, value: NDArray) -> None:
         """A variable that nothing changes afterwards is a constant."""
+        if name in self.values or name in self._state:
+            raise UnsupportedError(f"the variable {name!r} is initialized when it already has a value")
         if self._may_change(name):
             self._add_state(name, name, kind, value)
         else:

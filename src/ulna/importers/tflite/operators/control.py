@@ -105,6 +105,8 @@ def _call_once(call: Call) -> list[Tensor]:
     (initializer,) = callees(translation.model, call.node)
     if initializer in variables.initializers:
         return []
+    if call.scope.subgraph is not variables.entry:
+        raise UnsupportedError("an initializer that is called from another subgraph is not implemented")
     variables.initializers.add(initializer)
     emit, outer = Emitter(limits=call.emit.limits), variables.values
     variables.values = {}

@@ -99,8 +99,8 @@ def _binary(call: Call) -> Tensor:
     return call.activated(binary(call.emit, function, a, b, None if BINARY[function].gives_bool else call.encoding))
 
 
-for _name, (_types, *_) in _UNARY.items():
-    operator(_name, _types)(_unary)
+for _name, _entry in _UNARY.items():
+    operator(_name, _entry[0])(_unary)
 for _name, (_types, _, *_options) in _BINARY.items():
     operator(_name, _types, *_options)(_binary)
 

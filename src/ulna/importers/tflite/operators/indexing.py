@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ulna.importers.tflite.call import ANY, FLOAT, NUMBER, PLAIN, Call, binary, operator, reinterpret
+from ulna.importers.tflite.storage import dtype_of
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check, check_axis
 from ulna.ir.quantization import scales_of, zero_points_of
@@ -17,7 +18,7 @@ from ulna.ops.conversion import Dequantize
 from ulna.ops.elementwise import Select
 from ulna.ops.emitter import Emitter
 from ulna.ops.indexing import Gather, GatherElements, GatherND, ScatterND, UpdateSlice
-from ulna.ops.reduction import TopK
+from ulna.ops.reduction import Accumulate, ArgReduce, TopK
 from ulna.ops.shapes import Iota, NonZero
 from ulna.ops.suppression import NonMaxSuppression
 
@@ -167,9 +168,23 @@ def _where(call: Call) -> Tensor:
     return call.emit.add(NonZero(call.emit.symbol("count", 0)), call.plain(0))
 
 
+@operator("UNIQUE", NUMBER)
+def _unique(call: Call) -> list[Tensor]:
+    """The distinct values in order of appearance, and each element's place among them. It compares all pairs."""
+    emit, x = call.emit, reinterpret(call.emit, call.input(0, rank=1))
+    own = _positions(emit, x.shape[0], INT32)
+    is_self = binary(emit, "equal", expand_axes(emit, own, [1]), own)  # NaN equals nothing else.
+    matches = binary(emit, "or", binary(emit, "equal", expand_axes(emit, x, [1]), x), is_self)
+    first = reshape(emit, emit.add(ArgReduce("max", 1, INT32), matches), x.shape)
+    is_first = binary(emit, "equal", first, own)
+    places = binary(emit, "subtract", emit.add(Accumulate("sum", 0), cast(emit, is_first, INT32)), 1)
+    values = emit.add(GatherND(), x, emit.add(NonZero(emit.symbol("count", 0)), is_first))
+    return [values, cast(emit, emit.add(Gather(0), places, first), dtype_of(call.declared_output(1)))]
+
+
 @operator("TOPK_V2", NUMBER)
 def _top_k(call: Call) -> list[Tensor]:
-    x, index_type = call.input(0), call.declared_output(1).element.dtype
+    x, index_type = call.input(0), dtype_of(call.declared_output(1))
     check(x.dtype.kind in "fiu" and index_type in (np.int16, np.int32, np.int64), "its types are invalid")
     values, indices = call.emit.add_many(TopK(call.size(1, "k"), x.rank - 1), x)
     return [values, cast(call.emit, indices, index_type)]
