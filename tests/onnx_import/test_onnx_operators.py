@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ulna
-from tests.support.onnx_models import assert_agrees, build, floats, imported, single, titles
+from tests.support.onnx_models import assert_agrees, build, floats, imported, integers, single, titles
 
 
 def ints(*values):
@@ -162,3 +162,20 @@ def test_multinomial_follows_its_weights():
     model, feed = single("Multinomial", [np.log(np.float32([[0.1, 0.6, 0.3]]))], sample_size=4000)
     draws = ulna.load(model, seed=0).run(feed)["y0"]
     np.testing.assert_allclose(np.bincount(draws[0]) / 4000, [0.1, 0.6, 0.3], atol=0.03)
+
+
+@pytest.mark.parametrize("mask", [None, np.int32([5, 2]), np.int32([[1, 1, 0, 1, 1], [1, 1, 1, 0, 0]])])
+def test_fused_attention(mask):
+    agree("com.microsoft.Attention", [floats(2, 5, 8)], [floats(8, 24) / 2, floats(24), mask], num_heads=2)
+
+
+def test_fused_embedding():
+    ids = np.int32([[3, 1, 4], [1, 5, 0]])
+    tables = [floats(6, 8), floats(7, 8), floats(2, 8), *floats(2, 8, seed=1), np.int32([[1, 1, 1], [1, 1, 0]])]
+    agree("com.microsoft.EmbedLayerNormalization", [ids, ids % 2], tables, outputs=2)
+
+
+@pytest.mark.parametrize("zero_points", [None, integers(np.uint8, 5, 2)])
+def test_product_with_four_bit_weights(zero_points):
+    constants = [integers(np.uint8, 5, 3, 8), floats(5, 3), zero_points, None, floats(5)]
+    agree("com.microsoft.MatMulNBits", [floats(2, 40)], constants, K=40, N=5, bits=4, block_size=16)

@@ -166,3 +166,8 @@ def test_dynamic_quantization_feeds_an_integer_product(product):
     assert_agrees(model, {"x": floats(1, 4, 6, 6)}, {"x": np.zeros((1, 4, 6, 6), F)})
     (node,) = [node for node in imported(model).nodes if node.op.title in ("Conv", "FullyConnected")]
     assert [tensor.dtype for tensor in node.inputs] == [np.int16, S]
+
+
+def test_scales_along_a_free_axis():
+    text = "(float[n,c] x) => (float[n,c] y) { q = QuantizeLinear (x, ws, wz) \n y = DequantizeLinear (q, ws, wz) }"
+    assert_agrees(build(text, **WEIGHTS), {"x": floats(3, 4) / 10})

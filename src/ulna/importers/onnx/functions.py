@@ -11,6 +11,7 @@ from ulna.errors import ModelError, UnsupportedError
 from ulna.importers.onnx.call import Call
 from ulna.importers.onnx.structure import Function
 from ulna.ir.graph import Tensor
+from ulna.ir.sizes import NeedsShapes, is_fixed
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,6 +48,8 @@ def standard_function(call: Call, inputs: Sequence[Tensor | None]) -> Function:
         raise ModelError(str(error)) from None
     proto = FunctionProto.FromString(body)
     if not proto.node:
+        if not all(is_fixed(tensor.shape) for tensor in inputs if tensor):
+            raise NeedsShapes(f"the body of {call.op_type} depends on the shapes of its inputs")
         raise UnsupportedError("the standard gives no body for these attributes and inputs")
     defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
     return Function(proto, defaults)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import AttributeProto
 
-from ulna.errors import ModelError, UnsupportedError
+from ulna.errors import ModelError, UlnaError, UnsupportedError
 from ulna.importers.onnx.call import Call
 from ulna.importers.onnx.custom import call_custom, custom_function
 from ulna.importers.onnx.encodings import QUANTIZERS, is_narrow, labelled, quantize, wanted_encodings
@@ -52,21 +52,9 @@ class Translation:
     files: ExternalFiles
     functions: Mapping[tuple[str, str], Function]
     widened: dict[Tensor, str] = field(default_factory=dict)  # constants, and the type that they have in the file
-    active_functions: list[Function] = field(default_factory=list)
+    placed_error: UlnaError | None = None
     node_counter: Iterator[int] = field(default_factory=itertools.count)
     random_counter: Iterator[int] = field(default_factory=itertools.count)
-
-
-class _InNode(Exception):
-    """Marks an error whose message already names its node."""
-
-
-class _InvalidNode(_InNode, ModelError):
-    pass
-
-
-class _UnsupportedNode(_InNode, UnsupportedError):
-    pass
 
 
 class Scope:
@@ -173,15 +161,11 @@ class Scope:
             check(node.outputs, "it has no outputs")
             results = self._translate(Call(self, node), [self.lookup(name) for name in node.inputs])
             check(not any(node.outputs[len(results) :]), f"it has {len(node.outputs)} outputs, not {len(results)}")
-        except _InNode:
-            raise
-        except UnsupportedError as error:
-            raise _UnsupportedNode(f"{self._place(node)}: {error}") from None
-        except ModelError as error:
-            raise _InvalidNode(f"{self._place(node)}: {error}") from None
+        except (ModelError, UnsupportedError) as error:
+            raise self._placed(error, node) from None
         except (ArithmeticError, LookupError, ValueError, TypeError, RecursionError) as error:
             # NumPy and Python themselves reject some damaged attributes and shapes.
-            raise _InvalidNode(f"{self._place(node)}: its attributes or inputs are invalid ({error})") from error
+            raise self._placed(ModelError(f"its attributes or inputs are invalid ({error})"), node) from error
         for name, value in zip(node.outputs, results):
             if name:
                 self.values[name] = value
@@ -189,8 +173,12 @@ class Scope:
                 if tensor and not tensor.name and not self._caller:
                     tensor.name = name
 
-    def _place(self, node: FileNode) -> str:
-        return f"node {self._caller}, in its {node.key}" if self._caller else f"node {node}"
+    def _placed(self, error: UlnaError, node: FileNode) -> UlnaError:
+        """The error with the name of its node. One from inside a subgraph or a function has that already."""
+        if error is not self.translation.placed_error:
+            place = f"node {self._caller}, in its {node.key}" if self._caller else f"node {node}"
+            self.translation.placed_error = error = type(error)(f"{place}: {error}")
+        return error
 
     def _translate(self, call: Call, inputs: list[Value | None]) -> Sequence[Value | None]:
         node = call.node
@@ -216,7 +204,7 @@ class Scope:
         count = operator.moved_inputs(len(inputs))
         moved, gives = self._moved(call, list(filter(None, inputs[:count]))) if count else ([], operator.gives)
         rest = [value and self._in_form(value, operator.takes) for value in inputs[count:]]
-        is_half = not (count or operator.keeps_half) and any(x and x.dtype == _FLOAT16 for x in rest)
+        is_half = not (count or operator.keeps_half) and any(x and x.dtype == _FLOAT16 for x in rest[:1])
         results = operator.translate(call, *moved, *(self._recast(rest, _FLOAT16, FLOAT32) if is_half else rest))
         tensors = [results] if isinstance(results, Tensor) else results
         tensors = self._recast(tensors, FLOAT32, _FLOAT16) if is_half else tensors
@@ -238,14 +226,9 @@ class Scope:
         return [self._in_form(value, "plain") for value in values], form
 
     def _inline(self, function: Function, call: Call, inputs: Sequence[Value | None]) -> list[Value | None]:
-        active, body = self.translation.active_functions, function.body
+        body = function.body
         check(len(inputs) <= len(body.inputs), f"it cannot take {len(inputs)} inputs")
-        check_limit(self.emit.limits, "nesting", len(active) + 1, "the depth of function calls")
         opsets, arguments = {**self.opsets, **function.opsets}, {**function.defaults, **call.attributes}
         inner = Scope(self.translation, self.emit, body, opsets, arguments, self._caller or call.node)
-        active.append(function)
-        try:
-            inner.run(dict(itertools.zip_longest(body.inputs, inputs)))
-        finally:
-            active.pop()
+        inner.run(dict(itertools.zip_longest(body.inputs, inputs)))
         return [inner.lookup(name) if used else None for name, used in zip(body.outputs, call.node.outputs)]

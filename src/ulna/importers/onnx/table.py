@@ -35,7 +35,7 @@ class Operator:
         moves: Which inputs it only moves about or picks from. They keep their quantization if they share one.
         commutes: Quantizing its first input, ahead of a QuantizeLinear that follows it, changes no byte.
         widens: It accepts weights of a type that Ulna does not compute with, such as int4 or bfloat16.
-        keeps_half: It takes float16 as it is. Any other that computes does so in float32, and rounds its results once.
+        keeps_half: It takes float16 as it is. Others compute in float32 if their first input is float16.
         note: What is not implemented, for the docs.
     """
 

@@ -1,6 +1,7 @@
 """One module for each family of ONNX operators. Importing a module adds its translators to the table."""
 
 from ulna.importers.onnx.operators import (  # noqa: F401
+    attention,
     control,
     einsum,
     elementwise,

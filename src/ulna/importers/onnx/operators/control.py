@@ -53,7 +53,7 @@ def if_(call: Call, condition: Tensor) -> list[Tensor]:
     )
 
 
-@translates("Loop", keeps_half=True, note="a carried value keeps its rank")
+@translates("Loop", note="a carried value keeps its rank")
 def loop(call: Call, most: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor) -> list[Tensor]:
     check(all(initial), "a carried value is left out")
     closure, graph, count = _Closure(call), call.graph("body"), len(initial)

@@ -160,7 +160,7 @@ def variadic(call: Call, first: Tensor, *rest: Tensor) -> Tensor:
     return call.divide(total, 1 + len(rest)) if call.op_type == "Mean" else total
 
 
-@translates("Pow", keeps_half=True)
+@translates("Pow")
 def power(call: Call, x: Tensor, exponent: Tensor) -> Tensor:
     _refuse_old_broadcast(call)
     if exponent.value is not None and exponent.value.size == 1 and exponent.rank <= x.rank:
@@ -185,7 +185,7 @@ def bit_shift(call: Call, x: Tensor, places: Tensor) -> Tensor:
     return call.binary(f"shift_{call.choice('direction', 'LEFT', 'RIGHT').lower()}", x, places)
 
 
-@translates("Where", keeps_half=True)
+@translates("Where")
 def where(call: Call, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return call.select(condition, a, b)
 

@@ -117,7 +117,7 @@ def quantized_gemm(
     return quantize(emit, y, output) if output else y
 
 
-@translates(*_named("MatMulIntegerToFloat"), keeps_half=True)
+@translates(*_named("MatMulIntegerToFloat"))
 def matmul_integer_to_float(
     call: Call,
     a: Tensor,

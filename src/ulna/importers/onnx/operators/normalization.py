@@ -24,6 +24,10 @@ def _epsilon(call: Call) -> float:
     return call.number("epsilon", float(np.float32(1e-5)))
 
 
+def _widened(call: Call, x: Tensor) -> Tensor:
+    return cast(call.emit, x, FLOAT32) if x.dtype == np.float16 else x
+
+
 def _per_channel(call: Call, values: Tensor, x: Tensor) -> Tensor:
     return reshape(call.emit, cast(call.emit, values, x.dtype), (x.shape[1], *[1] * (x.rank - 2)))
 
@@ -36,7 +40,7 @@ def _normalize_from(
     return reshape(call.emit, call.emit.add(Normalize(kind, _epsilon(call)), rows), x.shape)
 
 
-@translates("BatchNormalization", keeps_half=True, note="not in training mode")
+@translates("BatchNormalization", note="not in training mode")
 def batch_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     if call.flag("training_mode") or any(call.node.outputs[1:]):
         raise UnsupportedError("training is not implemented; export the model in evaluation mode")
@@ -72,7 +76,8 @@ def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 @translates("LayerNormalization", keeps_half=True)
 def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> list[Tensor]:
     axis = call.axis(x, -1)
-    y = call.affine(_normalize_from(call, "layer", x, x.shape[:axis], product(x.shape[axis:])), scale, bias)
+    y = _normalize_from(call, "layer", _widened(call, x), x.shape[:axis], product(x.shape[axis:]))
+    y = cast(call.emit, call.affine(y, _widened(call, scale), bias and _widened(call, bias)), x.dtype)
     if not any(call.node.outputs[1:]):
         return [y]
     wide, axes = cast(call.emit, x, call.dtype("stash_type", FLOAT32)), range(axis, x.rank)
@@ -84,8 +89,9 @@ def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None)
 @translates("RMSNormalization", "SimplifiedLayerNormalization", keeps_half=True)
 def rms_norm(call: Call, x: Tensor, scale: Tensor) -> Tensor:
     axis = call.axis(x, -1)
-    y = _normalize_from(call, "rms", x, x.shape[:axis], product(x.shape[axis:]))
-    return call.multiply(cast(call.emit, y, scale.dtype), scale)
+    y = _normalize_from(call, "rms", _widened(call, x), x.shape[:axis], product(x.shape[axis:]))
+    factor = _widened(call, scale)
+    return cast(call.emit, call.multiply(cast(call.emit, y, factor.dtype), factor), scale.dtype)
 
 
 @translates("LpNormalization")

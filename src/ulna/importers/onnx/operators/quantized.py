@@ -12,7 +12,7 @@ from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.quantization import Encoding, Quantization
-from ulna.ir.sizes import ceil_div, require_equal
+from ulna.ir.sizes import Dim, ceil_div, require_equal
 from ulna.ir.types import FLOAT32, INT32
 from ulna.ops.compose import broadcast, cast, expand_axes, reduce, reshape, slice_axis
 
@@ -23,6 +23,8 @@ def _fixed_quantization(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor
     if not is_constant or scale.dtype != FLOAT32 or (call.integer("block_size", 0) and scale.type.size != 1):
         return None
     assert scale.value is not None
+    if scale.value.size > 1 and isinstance(x.shape[call.axis(x, 1)], Dim):
+        return None
     return quantization_of(scale.value, zero_point.value if zero_point else None, call.integer("axis", 1), x.rank)
 
 

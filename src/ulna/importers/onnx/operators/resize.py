@@ -59,7 +59,7 @@ class _Method:
     antialias: bool = False
 
 
-@translates("Upsample", keeps_half=True, takes="real")
+@translates("Upsample", takes="real")
 def upsample(call: Call, x: Tensor, scales: Tensor | None = None) -> Tensor:
     factors = call.value(scales, "the scales").ravel().tolist() if scales else call.numbers("scales")
     check(len(factors) == x.rank, f"there are {len(factors)} scales for rank {x.rank}")
@@ -70,7 +70,7 @@ def upsample(call: Call, x: Tensor, scales: Tensor | None = None) -> Tensor:
     return _resample(call, x, list(map(_scaled_axis, x.shape, factors)), _Method(mode, "asymmetric", "floor"))
 
 
-@translates("Resize", keeps_half=True, takes="real")
+@translates("Resize", takes="real")
 def resize(
     call: Call, x: Tensor, roi: Tensor | None = None, scales: Tensor | None = None, sizes: Tensor | None = None
 ) -> Tensor:

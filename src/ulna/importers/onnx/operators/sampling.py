@@ -1,4 +1,4 @@
-"""GridSample: reading a picture or a volume at computed places."""
+"""Operators that read or write a picture at computed places."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import itertools
 
 from ulna.importers.onnx.call import Call
 from ulna.importers.onnx.operators.movement import channels_first, channels_last
+from ulna.importers.onnx.operators.pooling import window_over
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
-from ulna.ir.sizes import Size, larger, product
+from ulna.ir.sizes import Size, larger, product, require_equal
 from ulna.ir.types import INT64
-from ulna.ops.compose import cast, reshape, split, squeeze_axes
-from ulna.ops.indexing import Gather
+from ulna.ops.compose import broadcast, cast, reshape, split, squeeze_axes, view
+from ulna.ops.indexing import Gather, ScatterElements
 
 _CUBIC_SHARPNESS = -0.75
 
@@ -21,8 +22,9 @@ _CUBIC_SHARPNESS = -0.75
 @translates("GridSample", "com.microsoft.GridSample", note="over one to three spatial axes")
 def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
     emit, space = call.emit, x.shape[2:]
-    check(x.rank == grid.rank and grid.shape[-1:] == (len(space),), f"{grid.type} is not a grid over {x.type}")
-    check(x.type.is_float and grid.type.is_float and 0 < len(space) <= 3, f"{x.type} cannot be sampled")
+    check(x.rank == grid.rank > 2, f"{grid.type} is not a grid over {x.type}")
+    require_equal(grid.shape[-1], len(space), "the counts of coordinates and spatial axes")
+    check(x.type.is_float and grid.type.is_float and len(space) <= 3, f"{x.type} cannot be sampled")
     coordinates = split(emit, grid, -1, [1] * len(space))[::-1]
     pixels = reshape(emit, channels_last(call, x), (x.shape[0], product(space), x.shape[1]))
     terms = []
@@ -71,3 +73,23 @@ def _cubic(call: Call, distance: Tensor) -> Tensor:
     near = call.affine(call.affine(distance, a + 2, -(a + 3)), call.unary("square", distance), 1)
     far = call.affine(call.affine(call.affine(distance, a, -5 * a), distance, 8 * a), distance, -4 * a)
     return call.select(call.binary("less_equal", distance, 1), near, far)
+
+
+@translates("Col2Im")
+def columns_to_picture(call: Call, x: Tensor, picture: Tensor, block: Tensor) -> Tensor:
+    emit, space = call.emit, call.shape(picture)
+    window = window_over(call, space, call.axes(block, "block's sizes") or ())
+    check(x.rank == 3, f"it takes [batch, channels * block, places], not {x.type}")
+    count, places = len(space), window.output_space(space)
+    padded = [size + before + after for size, (before, after) in zip(space, window.padding)]
+    targets = call.scalar(0, INT64)
+    for axis, (size, gap, stride) in enumerate(zip(padded, window.dilations, window.strides)):
+        taps = call.multiply(call.positions(window.kernel[axis], axis, 2 * count), gap)
+        starts = call.multiply(call.positions(places[axis], count + axis, 2 * count), stride)
+        targets = call.add(call.multiply(targets, size), call.add(taps, starts))
+    planes = x.shape[0], x.shape[1] // product(window.kernel)
+    updates = reshape(emit, x, (*planes, targets.type.size))
+    indices = broadcast(emit, reshape(emit, targets, [targets.type.size]), updates.shape)
+    zeros = broadcast(emit, call.scalar(0, x.dtype), (*planes, product(padded)))
+    whole = reshape(emit, emit.add(ScatterElements(2, "add"), zeros, indices, updates), (*planes, *padded))
+    return view(emit, whole, (0, 0, *(before for before, _ in window.padding)), (*planes, *space))

@@ -49,7 +49,7 @@ def stft(call: Call, x: Tensor, step: Tensor, window: Tensor | None = None, leng
     return _transform(call, frames, Fft(2, width, False, call.flag("onesided", True)))
 
 
-@translates("MelWeightMatrix", keeps_half=True)
+@translates("MelWeightMatrix")
 def mel_weights(call: Call, bands: Tensor, length: Tensor, rate: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
     count, size, samples, low, high = (call.single(x, "a setting") for x in (bands, length, rate, lowest, highest))
     check(min(count, size, samples) > 0 and 0 <= low <= high < np.inf, "its settings are out of range")
