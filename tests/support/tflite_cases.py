@@ -335,7 +335,7 @@ def strided_slices(rng):
         yield one(
             "STRIDED_SLICE", f"{first}-{second}", [x, ints(begin), ints(end), ints(strides)], like(x), table, steps=0
         )
-    inputs = [sample(rng, F32, (5, 6)), ints(1, 2), ints(2, 3), ints(1, 1)]
+    inputs = [sample(rng, F32, (5, 6)), ints(1, -3), ints(3, 3), ints(2, 1)]
     yield one("STRIDED_SLICE", "offset", inputs, result(F32), options("StridedSlice", offset=True))
 
 

@@ -141,8 +141,10 @@ def _strided_slice(call: Call) -> Tensor:
         if options.shrink_axis_mask & bit:
             starts[axis], sizes[axis] = 0 if start is None else start + _is_negative(start) * x.shape[axis], 1
         else:
-            stop = None if options.end_mask & bit else begin + end if options.offset else end
+            stop = None if options.end_mask & bit or options.offset else end
             starts[axis], sizes[axis] = compose.slice_range(x.shape[axis], start, stop, step)
+            if options.offset and not options.end_mask & bit:  # The end counts from the start.
+                sizes[axis] = smaller(sizes[axis], larger(ceil_div(end if step > 0 else -end, abs(step)), 0))
             steps[axis] = step if sizes[axis] not in (0, 1) else 1
             shape.append(sizes[axis])
         axis += 1
