@@ -70,6 +70,12 @@ def test_a_classifier_shows_its_top_classes(here, onnx_file):
     assert [(c["label"], c["score"]) for c in classes] == [("green", 20), ("blue", 9)]
 
 
+def test_a_small_array_is_not_taken_for_a_picture(here, onnx_file):
+    model = onnx_file("g (float[1,1,3,1] x) => (float[1,1,3,1] y) { y = Neg(x) }")
+    np.save("x.npy", np.float32([1, 2, 3]).reshape(1, 1, 3, 1))
+    assert run_json(model, "x.npy")["outputs"]["y"]["min"] == -3
+
+
 def test_labels_stay_inert_in_the_terminal(here):
     (here / "labels.txt").write_text("\x1b]0;title\x07\n[bold]b[/oops]\nc\u202e\n:smile:\n", encoding="utf-8")
     output = ulna_command("run", DETECTOR, SCENE, "--labels", "labels.txt").stdout

@@ -18,6 +18,7 @@ from ulna.ir.quantization import Encoding, scales_of
 from ulna.vision.preprocess import Prepared, example_shape, layout_of, prepare
 
 ARRAY_SUFFIXES = (".npy", ".npz")
+_LEAST_PICTURE_SIDE = 8
 _NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK\x03\x04"
 
 
@@ -135,6 +136,8 @@ def picture_of(feed: Feed) -> Prepared | None:
     for name, array in feed.arrays.items():
         if array.ndim == 4 and array.dtype.kind in "fiu" and (axes := layout_of(array.shape)):
             pixels = array[0] if axes == "NHWC" else array[0].transpose(1, 2, 0)
+            if min(pixels.shape[:2]) < _LEAST_PICTURE_SIDE:
+                continue
             if pixels.dtype != np.uint8:
                 pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
                 pixels = ((pixels - pixels.min()) * 255 / (np.ptp(pixels) or 1)).astype(np.uint8)

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 import click
 
-from ulna.api import Model, _checked_shapes, load
+from ulna.api import Model, checked_shapes, load
 from ulna.backends.protocol import Settings
 from ulna.batch.feeds import InputFile, Preprocessing
 from ulna.cli.terminal import progress_bar
@@ -20,7 +20,7 @@ from ulna.errors import InputError
 from ulna.importers.files import ModelFile, open_model, read_model
 from ulna.importers.source import Request, Source
 from ulna.ir.limits import Limits
-from ulna.runtime.cores import usable_cores
+from ulna.native.cores import usable_cores
 from ulna.runtime.placement import open_backends
 from ulna.runtime.prepare import Recipe
 
@@ -131,7 +131,7 @@ class Loader:
     def recipe(self) -> Recipe:
         """What `load` would compile, for commands that only look."""
         options = self.options()
-        shapes = _checked_shapes(self.source.inputs, options["shapes"])
+        shapes = checked_shapes(self.source.inputs, options["shapes"])
         request = Request(self.rounding, options["limits"], self.seed, shapes)
         settings = Settings(self.threads or usable_cores(), self.optimize, request.limits)
         return Recipe(self.source, request, open_backends(options["backends"], settings), settings)

@@ -19,7 +19,7 @@ from ulna.cli.options import FILE, Loader, grouped
 from ulna.cli.records import print_record
 from ulna.cli.terminal import progress_bar, say
 from ulna.errors import InputError
-from ulna.runtime.cores import usable_cores
+from ulna.native.cores import usable_cores
 
 
 @dataclass(frozen=True)

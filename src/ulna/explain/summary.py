@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ulna.api import _described
+from ulna.api import described
 from ulna.backends.protocol import Outline
 from ulna.errors import ModelError, UnsupportedError
 from ulna.importers.source import Request, TensorInfo
@@ -104,7 +104,7 @@ def _add_plan(summary: Summary, recipe: Recipe, request: Request) -> None:
     if recipe.settings.optimize:
         optimize(graph, request.limits)
     summary.final_graph = format_graph(graph)
-    summary.outputs = [_described(name, tensor) for name, tensor in graph.outputs.items()]
+    summary.outputs = [described(name, tensor) for name, tensor in graph.outputs.items()]
     constants = {tensor for node in graph.walk() for tensor in node.inputs}
     summary.weight_bytes = sum(tensor.value.nbytes for tensor in constants if tensor.value is not None)
     placements = place(graph, recipe.backends)
