@@ -143,8 +143,8 @@ def test_a_hub_address_fetches_external_data_too(external, monkeypatch):
 
 
 def test_a_damaged_file_runs_or_raises_one_of_our_errors():
-    body = """c = Conv <pads=[1,1,1,1], strides=[1,2]> (x, w) \n q = QuantizeLinear (c, s) \n d = DequantizeLinear (q, s)
-        r = Reshape (d, shape) \n m = Mish (r) \n y = Softmax <axis=1> (m)"""
+    body = """c = Conv <pads=[1,1,1,1], strides=[1,2]> (x, w) \n q = QuantizeLinear (c, s)
+        d = DequantizeLinear (q, s) \n r = Reshape (d, shape) \n m = Mish (r) \n y = Softmax <axis=1> (m)"""
     whole = build(SMALL % body, w=floats(1, 2, 1, 1), s=np.float32(0.1), shape=np.int64([2, -1]))
     rng, refused = np.random.default_rng(0), 0
     for _ in range(1500):
