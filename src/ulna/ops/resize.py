@@ -28,7 +28,8 @@ class Resize(Op):
 
     `coordinates` maps an output index to the input, under ONNX's names, with "tf_half_pixel" for
     `(index + 0.5) / scale`. A scale is output size over input size, unless `scales` gives it. `method` is "linear",
-    or the way in which a nearest-neighbour resize rounds that coordinate.
+    or the way in which a nearest-neighbour resize rounds that coordinate. A None among the scales is the ratio of
+    the sizes, used as ONNX uses a scale.
 
     Linear resizing computes `a + (b - a) * fraction` in float32, between rows first and then between columns.
     Quantized values go through it less their zero point, are rounded once, and keep their quantization.
@@ -37,13 +38,13 @@ class Resize(Op):
     size: tuple[Size, Size]
     method: Literal["linear", "floor", "ceil", "round_prefer_floor", "round_prefer_ceil"]
     coordinates: Literal["asymmetric", "align_corners", "half_pixel", "pytorch_half_pixel", "tf_half_pixel"]
-    scales: tuple[float, float] | None = None
+    scales: tuple[float | None, float | None] | None = None
     rounding: Rounding = "even"
 
     def infer(self, x: TensorType) -> TensorType:
         check(x.rank == 4 and not x.is_per_axis, f"{x} is not a batch of pictures")
         check(self.method != "linear" or x.is_float or x.quantization, f"{x} cannot be interpolated")
-        check(self.scales is None or all(0 < scale < np.inf for scale in self.scales), "scales must be positive")
+        check(all(scale is None or 0 < scale < np.inf for scale in self.scales or ()), "scales must be positive")
         for size in (*x.shape[1:3], *self.size):
             require_at_least(size, 1, "a picture's side")
         return x.with_shape((x.shape[0], *self.size, x.shape[3]))
@@ -70,7 +71,8 @@ class Resize(Op):
         if self.coordinates != "asymmetric":
             index += 0.5
         # Each form rounds as the format that uses it does, which decides the ties of a nearest-neighbour resize.
-        scaled = index / np.float32(self.scales[axis]) if self.scales else index * (np.float32(length) / count)
+        scale = self.scales and (self.scales[axis] or count / length)
+        scaled = index / np.float32(scale) if scale else index * (np.float32(length) / count)
         return scaled - np.float32(0.5) if self.coordinates in ("half_pixel", "pytorch_half_pixel") else scaled
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
