@@ -66,6 +66,15 @@ def test_resize_of_opset_10(mode, scales):
     agree("Resize", [floats(1, 2, 7, 9)], [np.float32([1, 1, *scales])], opset=10, mode=mode)
 
 
+@pytest.mark.parametrize("nearest", ["floor", "round_prefer_floor"])
+@pytest.mark.parametrize("coordinates", ["asymmetric", "half_pixel", "pytorch_half_pixel"])
+def test_nearest_resize_between_free_sizes_settles_ties_as_the_peer_does(coordinates, nearest):
+    node = f'Resize <nearest_mode="{nearest}", coordinate_transformation_mode="{coordinates}"> (x, , , s)'
+    model = build(f"(float[1,2,h,w] x, float[1,2,a,b] t) => (float[] y) {{ s = Shape (t) \n y = {node} }}")
+    sizes = [(2, 14, 82, 4), (6, 5, 74, 1), (3, 7, 6, 13)]
+    assert_agrees(model, *({"x": floats(1, 2, h, w), "t": floats(1, 2, a, b)} for h, w, a, b in sizes))
+
+
 @pytest.mark.parametrize("step", [1, 2, -1, -3])
 def test_slice_of_a_free_length(step):
     ends = [-(2**63), -9, -2, 0, 3, 2**31 + 5]
