@@ -17,8 +17,8 @@ from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.limits import check_limit
 from ulna.ir.op import check
-from ulna.ir.sizes import Dim, Size, exact_quotient, require_at_least
-from ulna.ir.types import FLOAT32, INT32, INT64
+from ulna.ir.sizes import Dim, Size, require_at_least
+from ulna.ir.types import FLOAT32, INT64
 from ulna.ops.compose import cast, expand_axes, reduce, reshape, squeeze_axes
 from ulna.ops.indexing import Gather
 from ulna.ops.resize import Resize
@@ -48,10 +48,6 @@ class _Axis:
     @property
     def is_kept(self) -> bool:
         return self.size == self.length and self.given_scale in (None, 1) and self.region == (0, 1)
-
-    @property
-    def is_free(self) -> bool:
-        return isinstance(self.length, Dim) or isinstance(self.size, Dim)
 
     @property
     def scale(self) -> float:
@@ -111,15 +107,9 @@ def _changed_axes(call: Call, lengths: list[Size], scales: Tensor | None, sizes:
     wanted = call.shape(given[0])
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch":
-        return list(map(_sized_axis, lengths, wanted))
+        return list(map(_Axis, lengths, wanted))
     scale = (min if policy == "not_larger" else max)(int(size) / int(length) for length, size in zip(lengths, wanted))
     return [_Axis(length, math.floor(scale * int(length) + 0.5), scale) for length in lengths]
-
-
-def _sized_axis(length: Size, size: Size) -> _Axis:
-    """Free sizes often differ by a known factor, as when a picture is doubled."""
-    factor = exact_quotient(size, length)
-    return _Axis(length, size, float(factor) if isinstance(factor, int) and factor > 0 else None)
 
 
 def _scaled_axis(length: Size, scale: float) -> _Axis:
@@ -162,31 +152,12 @@ def _resize_pixels(call: Call, pixels: Tensor, axes: list[_Axis], method: _Metho
         picture = _resize_pixels(call, expand_axes(call.emit, pixels, [1]), [_Axis(1, 1), *axes], method)
         return squeeze_axes(call.emit, picture, [1])
     rows, columns = axes
-    knows_scales = all(axis.given_scale or not axis.is_free for axis in axes)
     for axis in axes:
         require_at_least(axis.length, 1, "a picture's side")
-    if method.mode == "nearest" and not knows_scales and method.coordinates != "align_corners":
-        return _pick_nearest(call, _pick_nearest(call, pixels, 2, columns, method), 1, rows, method)
     kind: Any = method.nearest if method.mode == "nearest" else "linear"
     coordinates: Any = _DIRECT_COORDINATES[method.coordinates]
-    scales = (rows.scale, columns.scale) if knows_scales else None
+    scales = rows.given_scale, columns.given_scale
     return call.emit.add(Resize((rows.size, columns.size), kind, coordinates, scales), pixels)
-
-
-def _pick_nearest(call: Call, x: Tensor, index: int, axis: _Axis, method: _Method) -> Tensor:
-    """For a scale that only the run reveals. Dividing by it in float32 settles ties as a known scale does."""
-    if axis.is_kept:
-        return x
-    size, centre = call.scalar(axis.size, FLOAT32), 0.5 * (method.coordinates != "asymmetric")
-    places = call.affine(call.positions(axis.size, dtype=FLOAT32), None, centre)
-    places = call.divide(places, axis.given_scale or call.divide(size, axis.length))
-    if method.coordinates in ("half_pixel", "pytorch_half_pixel"):
-        places = call.subtract(places, 0.5)
-    if method.coordinates == "pytorch_half_pixel":
-        places = call.select(call.binary("greater", size, 1), places, 0)
-    shift, rounding = _ROUNDINGS[method.nearest]
-    whole = call.binary("maximum", call.unary(rounding, call.affine(places, None, shift)), 0)
-    return call.emit.add(Gather(index), x, cast(call.emit, call.binary("minimum", whole, axis.length - 1), INT32))
 
 
 def _positions(axis: _Axis, coordinates: str) -> NDArray:
