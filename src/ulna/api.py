@@ -15,7 +15,7 @@ from ulna.importers.files import open_model, read_model
 from ulna.importers.source import Request, Source, TensorInfo
 from ulna.ir.graph import Tensor
 from ulna.ir.limits import Limits
-from ulna.runtime.cores import usable_cores
+from ulna.native.cores import usable_cores
 from ulna.runtime.inputs import input_arrays
 from ulna.runtime.placement import open_backends
 from ulna.runtime.prepare import Recipe
@@ -59,12 +59,12 @@ def load(
         raise InputError(f'rounding must be "even" or "away", not {rounding!r}')
     if threads is not None and not (isinstance(threads, int) and threads >= 1):
         raise InputError(f"threads must be None or at least 1, not {threads!r}")
-    request = Request(rounding, limits or Limits(), seed, _checked_shapes(source.inputs, shapes or {}))
+    request = Request(rounding, limits or Limits(), seed, checked_shapes(source.inputs, shapes or {}))
     settings = Settings(threads or usable_cores(), optimize, request.limits, progress)
     return Model(Recipe(source, request, open_backends(backends, settings), settings))
 
 
-def _checked_shapes(inputs: list[TensorInfo], shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
+def checked_shapes(inputs: list[TensorInfo], shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
     names = [info.name for info in inputs]
     for name, shape in shapes.items():
         if name not in names:
@@ -96,7 +96,7 @@ class Model:
         ]
         self.outputs: list[TensorInfo] = list(source.outputs)
         if general := self._variants.general:
-            self.outputs = [_described(name, tensor) for name, tensor in general.program.graph.outputs.items()]
+            self.outputs = [described(name, tensor) for name, tensor in general.program.graph.outputs.items()]
         self._output_names = [info.name for info in self.outputs]
 
     def run(self, inputs: Any) -> dict[str, NDArray]:
@@ -115,7 +115,7 @@ class Model:
         return Context(self)
 
 
-def _described(name: str, tensor: Tensor) -> TensorInfo:
+def described(name: str, tensor: Tensor) -> TensorInfo:
     shape = tuple(size if isinstance(size, int) else str(size) for size in tensor.shape)
     default = tuple(size if isinstance(size, int) else 1 for size in shape)
     return TensorInfo(name, shape, tensor.dtype, tensor.quantization, default)

@@ -20,12 +20,18 @@ from ulna.ir.sizes import Sizes
 
 @dataclass(frozen=True)
 class Settings:
-    """What the user asked of the backends. `progress` is told how many kernels are compiled, and of how many."""
+    """What the user asked of the backends.
+
+    Attributes:
+        progress: Is told how many kernels are compiled, and of how many.
+        isa: The name of the instruction set to write code for, in place of this processor's.
+    """
 
     threads: int = 1
     optimize: bool = True
     limits: Limits = field(default_factory=Limits)
     progress: Callable[[int, int], None] | None = None
+    isa: str | None = None
 
 
 class Declined(NamedTuple):

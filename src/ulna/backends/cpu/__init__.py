@@ -1,6 +1,17 @@
-"""The cpu backend: machine code written for one network and one processor."""
+"""The cpu backend: machine code written for one network and one processor.
 
-from ulna.backends.protocol import Declined, Executable, Segment, Settings
+`lowering` turns nodes into tasks, `fusion` groups them, `layout` gives tensors their places, `schedule` emits
+kernel calls, and `tables` puts those in the form that the native driver walks.
+"""
+
+import os
+import platform
+
+from ulna.backends.cpu.executable import CpuExecutable
+from ulna.backends.cpu.lowering import lower
+from ulna.backends.cpu.tasks import Task, Unlowerable
+from ulna.backends.protocol import Declined, Segment, Settings
+from ulna.codegen.isa import INSTRUCTION_SETS, host_isa
 from ulna.ir.graph import Node
 
 
@@ -9,9 +20,16 @@ class CpuBackend:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self.isa = INSTRUCTION_SETS[settings.isa] if settings.isa else host_isa() if os.name == "posix" else None
 
-    def lower(self, node: Node) -> Declined:
-        return Declined(f"there is no kernel for {node.op.title}")
+    def lower(self, node: Node) -> Task | Declined:
+        if self.isa is None:
+            return Declined(f"there are no kernels for {platform.system()} on {platform.machine()}")
+        try:
+            return lower(node, self.isa)
+        except Unlowerable as reason:
+            return Declined(str(reason))
 
-    def build(self, segment: Segment) -> Executable:
-        raise AssertionError("no node is accepted")
+    def build(self, segment: Segment) -> CpuExecutable:
+        assert self.isa
+        return CpuExecutable(segment, self.isa, self._settings)

@@ -1,0 +1,113 @@
+"""A segment's compiled code and packed weights."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.backends.cpu.runner import CpuRunner
+from ulna.backends.cpu.schedule import KernelCall, make_schedule
+from ulna.backends.cpu.tables import Sized, Tables
+from ulna.backends.protocol import Allocation, Outline, Segment, Settings, Work
+from ulna.codegen import driver
+from ulna.codegen.isa import Isa
+from ulna.ir.limits import check_limit
+from ulna.ir.sizes import Sizes, SizeSpace
+from ulna.native.library import Library, images_for
+from ulna.native.memory import address_of, aligned
+from ulna.native.pool import MOST_THREADS, Pool, join_pool
+
+_KEPT_PLANS = 256
+
+
+@dataclass(eq=False)
+class Plan:
+    """What runs with one set of sizes share. `bases` has the addresses of the constants and the tables."""
+
+    sized: Sized
+    bases: NDArray
+    tables: list[NDArray]
+
+
+class CpuExecutable:
+    def __init__(self, segment: Segment, isa: Isa, settings: Settings) -> None:
+        self.isa = isa
+        self.settings = settings
+        self.threads = min(settings.threads, MOST_THREADS)
+        self.inputs = [tensor.type for tensor in segment.inputs]
+        self.outputs = [tensor.type for tensor in segment.outputs]
+        with np.errstate(all="ignore"):
+            self.tables = Tables(make_schedule(segment, isa, settings.optimize), isa)
+        self.pool: Pool | None = None
+        self._plans: dict[tuple[int, ...], Plan] = {}
+
+    def images(self) -> list[bytes]:
+        """The machine code of the leader, the helper and each kernel. Asking for it fills the cache."""
+        drivers = {
+            "leader": lambda: driver.leader(self.isa).module(),
+            "helper": lambda: driver.helper(self.isa).module(),
+        }
+        return images_for(self.isa, drivers | self.tables.generators(), self.settings.progress)
+
+    def constants(self) -> dict[int, NDArray]:
+        """The content of each constant buffer, by its number."""
+        return self._contents("constant", Sizes(SizeSpace()))
+
+    def _contents(self, kind: str, sizes: Sizes) -> dict[int, NDArray]:
+        buffers = enumerate(self.tables.buffers)
+        with np.errstate(all="ignore"):
+            return {number: aligned(b.content(sizes)) for number, b in buffers if b.kind == kind and b.content}
+
+    def compile(self) -> None:
+        leader, helper, *kernels = self.images()
+        self._library = Library([leader, *kernels])
+        self.lead = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self._library.addresses[0])
+        self.kernel_addresses = np.array(self._library.addresses[1:], np.uintp)
+        self._constants = self.constants()
+        self._bases = _with_addresses(np.zeros(len(self.tables.buffers), np.uintp), self._constants)
+        if self.threads > 1:
+            self.pool = join_pool(helper)
+            weakref.finalize(self, self.pool.leave)
+
+    def runner(self) -> CpuRunner:
+        return CpuRunner(self)
+
+    def plan(self, sizes: Sizes) -> Plan:
+        plan = self._plans.get(sizes.key)
+        if plan is None:
+            sized = self.tables.sized(sizes, self.threads)
+            edges = sum(sizes[kind.nbytes] for kind in (*self.inputs, *self.outputs))
+            tables_bytes = sum(sizes[buffer.nbytes] for buffer in self.tables.buffers if buffer.kind == "table")
+            needed = sized.arena_bytes + sized.scratch_bytes * self.threads + edges + tables_bytes
+            check_limit(self.settings.limits, "memory", needed, "the working memory in bytes")
+            tables = self._contents("table", sizes)
+            plan = Plan(sized, _with_addresses(self._bases.copy(), tables), list(tables.values()))
+            if len(self._plans) >= _KEPT_PLANS:
+                self._plans = {}
+            self._plans[sizes.key] = plan
+        return plan
+
+    def outline(self, sizes: Sizes) -> Outline:
+        sized = self.tables.sized(sizes, self.threads)
+        pieces = zip(self.tables.lifetimes.items(), sized.offsets, sized.buffer_bytes)
+        memory = [Allocation(buffer.name, offset, size, *lifetime) for (buffer, lifetime), offset, size in pieces]
+        if sized.scratch_bytes:
+            last = len(sized.calls) - 1
+            memory.append(Allocation("scratch", sized.arena_bytes, sized.scratch_bytes * self.threads, 0, last))
+        return Outline(self.work(sizes), memory, self.tables.schedule.notes)
+
+    def work(self, sizes: Sizes) -> list[Work]:
+        return [_work(call, sizes) for call in self.tables.schedule.calls]
+
+
+def _with_addresses(bases: NDArray, arrays: dict[int, NDArray]) -> NDArray:
+    bases[list(arrays)] = [address_of(array) for array in arrays.values()]
+    return bases
+
+
+def _work(call: KernelCall, sizes: Sizes) -> Work:
+    return Work(call.name, "cpu", call.origins, sizes[call.multiply_adds], sizes[call.bytes_moved], call.arithmetic)

@@ -1,0 +1,150 @@
+"""Gathering, resizing and mirrored padding, as loads at computed offsets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.backends.cpu.expressions import Expr, constant, load, quantize
+from ulna.backends.cpu.layout import arena_view
+from ulna.backends.cpu.lowering.types import require_computable
+from ulna.backends.cpu.tasks import Indexed, Unlowerable
+from ulna.backends.cpu.views import Storage, View
+from ulna.codegen.isa import Isa
+from ulna.ir.graph import Node, Tensor
+from ulna.ir.sizes import Shape, Size, Sizes, bounds
+from ulna.ops.indexing import Gather, GatherElements, GatherND
+from ulna.ops.movement import Pad
+from ulna.ops.resize import Resize
+
+if TYPE_CHECKING:
+    from ulna.backends.cpu.schedule import Scheduler
+
+
+def _take(x: View, shape: Shape, follows: Sequence[int | None], indices: Mapping[int, Expr]) -> Expr:
+    """An expression of `shape`, whose axis `i` steps along `x`'s axis `follows[i]`. `indices` pick along the rest."""
+    offsets = [index.to("i64") * x.strides[axis] for axis, index in indices.items()]
+    strides = [0 if axis is None else x.strides[axis] for axis in follows]
+    return load(x.restrided(shape, strides), sum(offsets[1:], offsets[0]) if offsets else None)
+
+
+def _checked(index: View, size: Size) -> Expr:
+    value = load(index)
+    return Expr("index", value.element, (value, constant(size, value.element)))
+
+
+def _placed(view: View, axes: Sequence[int], rank: int) -> View:
+    """The view with its axes at the given places among `rank`, and axes of size 1 between."""
+    place = {axis: index for index, axis in enumerate(axes)}
+    shape = [view.shape[place[axis]] if axis in place else 1 for axis in range(rank)]
+    return view.restrided(shape, [view.strides[place[axis]] if axis in place else 0 for axis in range(rank)])
+
+
+def _gathering(node: Node, axes: Sequence[int], build: Callable[[View, View], Expr]) -> Indexed:
+    x, indices = node.inputs
+    require_computable(indices)
+    if any(bounds(x.shape[axis])[0] < 1 for axis in axes):
+        raise Unlowerable("the indexed axis may be empty")
+    return Indexed(node, lambda scheduler: build(scheduler.view(x), scheduler.view(indices)))
+
+
+def _lower_gather(node: Node, isa: Isa) -> Indexed:
+    assert isinstance(node.op, Gather)
+    axis, batch, shape = node.op.axis, node.op.batch_axes, node.output.shape
+
+    def build(x: View, indices: View) -> Expr:
+        added = len(indices.shape) - batch
+        index = _checked(_placed(indices, [*range(batch), *range(axis, axis + added)], len(shape)), x.shape[axis])
+        return _take(x, shape, [*range(axis), *[None] * added, *range(axis + 1, len(x.shape))], {axis: index})
+
+    return _gathering(node, [axis], build)
+
+
+def _lower_gather_nd(node: Node, isa: Isa) -> Indexed:
+    assert isinstance(node.op, GatherND)
+    batch, shape, (*places, depth) = node.op.batch_axes, node.output.shape, node.inputs[1].shape
+    axes = range(batch, batch + int(depth))
+
+    def build(x: View, indices: View) -> Expr:
+        parts = [indices.part([0] * len(places) + [axis - batch], [*places, 1]) for axis in axes]
+        picks = [_checked(_placed(part, range(len(places)), len(shape)), x.shape[a]) for a, part in zip(axes, parts)]
+        follows = [*range(batch), *[None] * (len(places) - batch), *range(axes.stop, len(x.shape))]
+        return _take(x, shape, follows, dict(zip(axes, picks)))
+
+    return _gathering(node, axes, build)
+
+
+def _lower_gather_elements(node: Node, isa: Isa) -> Indexed:
+    assert isinstance(node.op, GatherElements)
+    axis, shape = node.op.axis, node.output.shape
+    return _gathering(node, [axis], lambda x, indices: _along(x, shape, {axis: _checked(indices, x.shape[axis])}))
+
+
+def _along(x: View, shape: Shape, indices: Mapping[int, Expr]) -> Expr:
+    return _take(x, shape, [None if axis in indices else axis for axis in range(len(shape))], indices)
+
+
+def _axis_table(
+    scheduler: Scheduler, node: Node, axis: int, dtype: type, content: Callable[[Sizes], NDArray], on: Shape = ()
+) -> Expr:
+    """One value for each index along an axis of the output."""
+    table = scheduler.table((node.output.shape[axis],), dtype, content, (node.inputs[0].shape[axis], *on))
+    return load(_placed(table, [axis], node.output.rank))
+
+
+def lower_mirrored_pad(node: Node, op: Pad) -> Indexed:
+    (x,) = node.inputs
+
+    def sources(scheduler: Scheduler, axis: int) -> Expr:
+        def content(sizes: Sizes) -> NDArray:
+            return np.pad(np.arange(sizes[x.shape[axis]]), sizes.shape(op.widths[axis]), op.mode)
+
+        return _axis_table(scheduler, node, axis, np.int32, content, op.widths[axis])
+
+    def build(scheduler: Scheduler) -> Expr:
+        indices = {axis: sources(scheduler, axis) for axis, widths in enumerate(op.widths) if widths != (0, 0)}
+        return _along(scheduler.view(x), node.output.shape, indices)
+
+    return Indexed(node, build)
+
+
+def _lower_resize(node: Node, isa: Isa) -> Indexed:
+    op, (x,), shape = node.op, node.inputs, node.output.shape
+    assert isinstance(op, Resize)
+    if op.method == "linear":
+        require_computable(x)
+
+    def samples(scheduler: Scheduler, axis: int, part: str) -> Expr:
+        def content(sizes: Sizes) -> NDArray:
+            return getattr(sizes.fix(op).samples(axis - 1, sizes[x.shape[axis]]), part)
+
+        return _axis_table(scheduler, node, axis, np.float32 if part == "fraction" else np.int32, content, op.size)
+
+    def between(scheduler: Scheduler, source: View, axis: int, result: Shape) -> Expr:
+        a, b = (_along(source, result, {axis: samples(scheduler, axis, end)}).to("f32") for end in ("low", "high"))
+        return a + (b - a) * samples(scheduler, axis, "fraction")
+
+    def build(scheduler: Scheduler) -> Expr:
+        if op.method != "linear":
+            return _along(scheduler.view(x), shape, {axis: samples(scheduler, axis, "low") for axis in (1, 2)})
+        rows = arena_view((*shape[:2], *x.shape[2:]), Storage("f32"), "resized rows")
+        scheduler.store(between(scheduler, scheduler.view(x), 1, rows.shape), rows, "Resize rows")
+        return _rounded(between(scheduler, rows, 2, shape), x, op)
+
+    return Indexed(node, build)
+
+
+def _rounded(steps: Expr, x: Tensor, op: Resize) -> Expr:
+    encoding = x.type.encoding(op.rounding)
+    return quantize(steps, encoding) if encoding else steps
+
+
+LOWERINGS: dict[type, Any] = {
+    Gather: _lower_gather,
+    GatherND: _lower_gather_nd,
+    GatherElements: _lower_gather_elements,
+    Resize: _lower_resize,
+}

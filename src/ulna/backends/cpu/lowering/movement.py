@@ -1,0 +1,82 @@
+"""Operators that move data by a fixed rule. As views of their input or their output, most cost nothing."""
+
+from __future__ import annotations
+
+import itertools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ulna.backends.cpu.lowering.indexing import lower_mirrored_pad
+from ulna.backends.cpu.tasks import Alias, Join, Standalone, Task
+from ulna.backends.cpu.views import Storage, dtype_of
+from ulna.codegen.isa import Isa
+from ulna.ir.graph import Node
+from ulna.ir.sizes import Shape
+from ulna.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
+from ulna.ops.shapes import Iota, SizeValues
+
+if TYPE_CHECKING:
+    from ulna.backends.cpu.schedule import Scheduler
+
+
+def _lower_reshape(node: Node, isa: Isa) -> Alias:
+    return Alias(node, lambda x: x.reshaped(node.output.shape), lambda y: y.reshaped(node.inputs[0].shape))
+
+
+def _lower_transpose(node: Node, isa: Isa) -> Alias:
+    assert isinstance(node.op, Transpose)
+    order = node.op.permutation
+    return Alias(node, lambda x: x.transposed(order), lambda y: y.transposed(map(order.index, range(len(order)))))
+
+
+def _lower_slice(node: Node, isa: Isa) -> Alias:
+    op = node.op
+    assert isinstance(op, Slice)
+    return Alias(node, lambda x: x.part(op.starts, op.sizes, op.steps))
+
+
+def _lower_concat(node: Node, isa: Isa) -> Join:
+    assert isinstance(node.op, Concat)
+    axis, rank = node.op.axis, node.output.rank
+    starts = itertools.accumulate((tensor.shape[axis] for tensor in node.inputs[:-1]), initial=0)
+    return Join(node, [tuple(start if other == axis else 0 for other in range(rank)) for start in starts])
+
+
+def _lower_pad(node: Node, isa: Isa) -> Task:
+    op, (x,), whole = node.op, node.inputs, node.output.shape
+    assert isinstance(op, Pad)
+    if op.mode != "constant":
+        return lower_mirrored_pad(node, op)
+    origin = tuple(before for before, _ in op.widths)
+    gaps: list[tuple[Shape, Shape]] = [
+        ((*origin[:axis], start, *[0] * (x.rank - axis - 1)), (*x.shape[:axis], width, *whole[axis + 1 :]))
+        for axis, (before, after) in enumerate(op.widths)
+        for start, width in ((0, before), (before + x.shape[axis], after))
+    ]
+    element, offset = Storage.declared(x.type)
+    fill = 0 if op.value is None else np.full(1, op.value, x.dtype).view(dtype_of(element)).item() - offset
+    return Join(node, [origin], gaps, fill)
+
+
+def _lower_from_sizes(node: Node, isa: Isa) -> Standalone:
+    """What depends on nothing but free sizes is made with the memory plan, and not on each run."""
+    output, depends_on = node.output, getattr(node.op, "values", ())
+
+    def emit(scheduler: Scheduler) -> None:
+        table = scheduler.table(output.shape, output.dtype, lambda sizes: sizes.fix(node.op).evaluate([]), depends_on)
+        scheduler.assign(output, table)
+
+    return Standalone(node, emit)
+
+
+LOWERINGS: dict[type, Any] = {
+    Reshape: _lower_reshape,
+    Transpose: _lower_transpose,
+    Slice: _lower_slice,
+    Broadcast: lambda node, isa: Alias(node, lambda x: x.broadcast(node.output.shape)),
+    Concat: _lower_concat,
+    Pad: _lower_pad,
+    SizeValues: _lower_from_sizes,
+    Iota: _lower_from_sizes,
+}

@@ -1,0 +1,222 @@
+"""Elementwise operators as expressions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ulna.backends.cpu.expressions import Expr, apply, clamp, computed_as, constant, load, quantize, select
+from ulna.backends.cpu.lowering.types import real, require_computable, scale_of, value_range, wrapped
+from ulna.backends.cpu.tasks import Pointwise, Unlowerable
+from ulna.backends.cpu.views import Storage, element_of
+from ulna.codegen.isa import Isa
+from ulna.ir.graph import Node, Tensor
+from ulna.ir.quantization import centred
+from ulna.ops.conversion import Cast, Dequantize, Quantize, Reinterpret
+from ulna.ops.elementwise import Binary, Select, Unary
+
+if TYPE_CHECKING:
+    from ulna.backends.cpu.schedule import Scheduler
+
+
+def _direct(*names: str) -> dict[str, Callable[..., Expr]]:
+    return {name: lambda *terms, name=name: apply(name, *terms) for name in names}
+
+
+def _sign(x: Expr) -> Expr:
+    return select(x < 0, constant(-1, x.element), select(x > 0, constant(1, x.element), x))
+
+
+def _gelu_tanh(x: Expr) -> Expr:
+    """`(1 + tanh(y)) / 2` is `logistic(2 * y)`."""
+    factor = 2 * math.sqrt(2 / math.pi)
+    return x * apply("logistic", x * (x * x * (0.044715 * factor) + factor))
+
+
+def _softplus(x: Expr) -> Expr:
+    small = apply("exp_of_negative", -apply("abs", x))
+    rounded = small + 1.0
+    # The quotient undoes the rounding of `1 + small`, which would otherwise be all that is left of a tiny one.
+    return clamp(x, 0.0, None) + select(rounded > 1.0, apply("log", rounded) * (small / (rounded - 1.0)), small)
+
+
+_UNARY: dict[str, Callable[..., Expr]] = {
+    **_direct("abs", "negate", "floor", "sqrt", "exp", "log", "erf", "logistic", "tanh", "sin", "cos", "not"),
+    "sign": _sign,
+    "square": lambda x: x * x,
+    "ceil": lambda x: -apply("floor", -x),
+    "round": lambda x: apply("round_even", x),
+    "reciprocal": lambda x: 1.0 / x,
+    "rsqrt": lambda x: 1.0 / apply("sqrt", x),
+    "softplus": _softplus,
+    "gelu": lambda x: x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1.0),
+    "gelu_tanh": _gelu_tanh,
+    "hard_swish": lambda x: x * clamp(x + 3.0, 0.0, 6.0) / 6.0,
+    "hard_sigmoid": lambda x, slope, offset: clamp(x * slope + offset, 0.0, 1.0),
+    "leaky_relu": lambda x, slope: select(x < 0, x * slope, x),
+    "elu": lambda x, alpha: select(x < 0, apply("expm1", x) * alpha, x),
+    "is_nan": lambda x: apply("not_equal", x, x),
+}
+
+
+def _lower_unary(node: Node, isa: Isa) -> Pointwise:
+    op, (x,) = node.op, node.inputs
+    assert isinstance(op, Unary)
+    require_computable(x, node.output)
+    if op.output:
+        return Pointwise(node, lambda scheduler, value: _look_up(scheduler, op, x, value))
+    if op.function == "clamp":
+        return Pointwise(node, lambda scheduler, value: clamp(value, *_clamp_bounds(x, op.parameters)))
+    if op.function not in _UNARY:
+        raise Unlowerable(f"there is no kernel for {op.function}")
+    return Pointwise(node, lambda scheduler, value: wrapped(_UNARY[op.function](value, *op.parameters), node.output))
+
+
+def _clamp_bounds(x: Tensor, bounds: tuple[float, ...]) -> list[Any]:
+    lowest, highest = (-math.inf, math.inf) if x.type.is_float else value_range(x)
+    low, high = (min(max(bound, lowest), highest) for bound in bounds)
+    return [None if low == lowest else low, None if high == highest else high]
+
+
+def _look_up(scheduler: Scheduler, op: Unary, x: Tensor, value: Expr) -> Expr:
+    """A function of a quantized value. Most are activations whose table is just a clamp."""
+    first, last = value_range(x)
+
+    def analyse() -> Any:
+        assert op.output
+        table = centred(op.table(x.type), op.output.quantization)
+        low, high = int(table[0]), int(table[-1])
+        if np.array_equal(table, np.minimum(np.maximum(np.arange(first, last + 1), low), high)):
+            return None if low == first else low, None if high == last else high
+        view = scheduler.constant(table.astype(np.int16 if np.abs(table + 0.5).max() < 2**15 else np.int32))
+        return view.part([-first], [1]).restrided((), ())
+
+    found = scheduler.shared((op, x.dtype, x.quantization), analyse)
+    return clamp(value, *found) if len(found) == 2 else load(found, value)
+
+
+def _floor_divide(a: Expr, b: Expr) -> Expr:
+    if a.element == "f32":
+        return apply("floor", a / b)
+    quotient = a / b
+    rest = a - quotient * b
+    is_inexact = apply("and", apply("not_equal", rest, 0), apply("not_equal", b, 0))
+    return select(apply("and", is_inexact, apply("xor", rest < 0, b < 0)), quotient - 1, quotient)
+
+
+def _remainder(divide: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: select(apply("equal", b, 0), b, a - divide(a, b) * b)
+
+
+_BINARY: dict[str, Callable[[Expr, Expr], Expr]] = {
+    **_direct("add", "subtract", "multiply", "divide", "minimum", "maximum", "and", "or", "xor"),
+    **_direct("equal", "not_equal", "less", "less_equal"),
+    "greater": lambda a, b: b < a,
+    "greater_equal": lambda a, b: apply("less_equal", b, a),
+    "squared_difference": lambda a, b: _UNARY["square"](a - b),
+    "prelu": lambda a, b: select(a < 0, a * b, a),
+    "floor_divide": _floor_divide,
+}
+_INTEGER_BINARY = {"floor_mod": _remainder(_floor_divide), "fmod": _remainder(Expr.__truediv__)}
+
+
+def _constant_power(exponent: float) -> Callable[[Expr, Expr], Expr]:
+    def by_squaring(base: Expr, count: int) -> Expr:
+        if count == 1:
+            return base
+        half = by_squaring(base * base, count // 2)
+        return half * base if count % 2 else half
+
+    if exponent.is_integer() and 1 <= abs(exponent) <= 8:
+        return lambda a, _: by_squaring(a if exponent > 0 else 1.0 / a, int(abs(exponent)))
+    if abs(exponent) == 0.5:
+        return lambda a, _: _UNARY["sqrt" if exponent > 0 else "rsqrt"](a + 0.0)
+    if exponent.is_integer() or not abs(exponent) <= 8:
+        raise Unlowerable(f"there is no kernel for the power {exponent}")
+    return lambda a, b: apply("exp", apply("log", a) * b)
+
+
+def _binary_function(op: Binary, a: Tensor, b: Tensor) -> Callable[[Expr, Expr], Expr]:
+    if op.function == "power" and a.type.is_float and b.value is not None and b.value.size == 1:
+        return _constant_power(float(b.value.item()))
+    if op.function in _INTEGER_BINARY and not a.type.is_float and not a.quantization:
+        return _INTEGER_BINARY[op.function]
+    if op.function not in _BINARY:
+        raise Unlowerable(f"there is no kernel for {op.function} on {a.dtype}")
+    return _BINARY[op.function]
+
+
+def _lower_binary(node: Node, isa: Isa) -> Pointwise:
+    op, (a, b), output = node.op, node.inputs, node.output
+    assert isinstance(op, Binary)
+    require_computable(a, b, output)
+    function = _binary_function(op, a, b)
+
+    def build(scheduler: Scheduler, x: Expr, y: Expr) -> Expr:
+        if op.output is None:
+            return wrapped(function(real(x, a), real(y, b)), output)
+        scale = scale_of(output)
+        if op.function in ("add", "subtract"):
+            steps = function(x.to("f32") * (scale_of(a) / scale), y.to("f32") * (scale_of(b) / scale))
+        elif op.function == "multiply":
+            steps = x.to("f32") * y.to("f32") * (scale_of(a) * scale_of(b) / scale)
+        else:
+            steps = function(real(x, a), real(y, b)) / scale
+        return quantize(steps, op.output)
+
+    return Pointwise(node, build)
+
+
+def _lower_cast(node: Node, isa: Isa) -> Pointwise:
+    (x,), output = node.inputs, node.output
+    require_computable(x, output)
+    element = computed_as(element_of(output.dtype))
+
+    def build(scheduler: Scheduler, value: Expr) -> Expr:
+        if x.type.is_float and output.dtype.kind in "iu":
+            return wrapped(Expr(f"to_{element}", element, (value,)), output)
+        return value.to(element) if np.can_cast(x.dtype, output.dtype) else wrapped(value.to(element), output)
+
+    return Pointwise(node, build)
+
+
+def _lower_quantize(node: Node, isa: Isa) -> Pointwise:
+    op, (x,), output = node.op, node.inputs, node.output
+    assert isinstance(op, Quantize)
+    require_computable(x, output)
+    scale = scale_of(output)
+
+    def build(scheduler: Scheduler, value: Expr) -> Expr:
+        if x.quantization is None:
+            return quantize(value / scale if op.divide else value * (np.float32(1) / scale), op.output)
+        if scale_of(x) != scale:
+            return quantize(value.to("f32") * (scale_of(x) / scale), op.output)
+        (least, most), (low, high) = value_range(x), value_range(output)
+        return clamp(value, low if low > least else None, high if high < most else None)
+
+    return Pointwise(node, build)
+
+
+def _lower_dequantize(node: Node, isa: Isa) -> Pointwise:
+    require_computable(node.inputs[0])
+    return Pointwise(node, lambda scheduler, value: real(value, node.inputs[0]))
+
+
+def _lower_reinterpret(node: Node, isa: Isa) -> Pointwise:
+    require_computable(node.inputs[0], node.output)
+    shift = Storage.declared(node.inputs[0].type).offset - Storage.declared(node.output.type).offset
+    return Pointwise(node, lambda scheduler, value: value + shift)
+
+
+LOWERINGS: dict[type, Any] = {
+    Unary: _lower_unary,
+    Binary: _lower_binary,
+    Select: lambda node, isa: Pointwise(node, lambda scheduler, *terms: select(*terms)),
+    Cast: _lower_cast,
+    Quantize: _lower_quantize,
+    Dequantize: _lower_dequantize,
+    Reinterpret: _lower_reinterpret,
+}

@@ -1,0 +1,193 @@
+"""Depthwise convolution and pooling, on the one sliding kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.backends.cpu.expressions import Expr, computed_as, flatten, given, load, quantize
+from ulna.backends.cpu.layout import arena_view
+from ulna.backends.cpu.lowering.packing import pack_panels
+from ulna.backends.cpu.lowering.products import border_of
+from ulna.backends.cpu.lowering.sums import Sums
+from ulna.backends.cpu.lowering.types import require_computable, scale_of, value_range
+from ulna.backends.cpu.tasks import Anchor, Unlowerable, Wish
+from ulna.backends.cpu.tiling import sliding_pixels
+from ulna.backends.cpu.views import Buffer, View
+from ulna.codegen.formula import Access
+from ulna.codegen.isa import Dot, Isa
+from ulna.codegen.kernel import count_of
+from ulna.codegen.kernels.sliding import Sliding, lane_order, tap_groups
+from ulna.codegen.values import bytes_of
+from ulna.ir.graph import Node, Tensor
+from ulna.ir.sizes import Size, product
+from ulna.ops.pooling import AveragePool, MaxPool
+from ulna.ops.products import Conv
+from ulna.ops.window import Window
+
+if TYPE_CHECKING:
+    from ulna.backends.cpu.schedule import Scheduler
+
+_UNROLLED_TAPS = 12
+
+
+def is_depthwise(node: Node) -> bool:
+    assert isinstance(node.op, Conv)
+    weights = node.inputs[1]
+    return node.op.groups > 1 and weights.shape[-1] == 1 and weights.value is not None
+
+
+class _Sliding(Anchor):
+    """Subclasses read their input in `expression`, since its storage may show in the result."""
+
+    def __init__(self, node: Node, isa: Isa) -> None:
+        super().__init__(node)
+        self.isa = isa
+        self.x = node.inputs[0]
+        self.window: Window = node.op.window  # type: ignore[attr-defined]
+        kernel = (1, *self.window.kernel)
+        unrolled = next(axes for axes in (2, 1, 0) if math.prod(kernel[len(kernel) - axes :]) <= _UNROLLED_TAPS)
+        self._looped = max(len(self.window.kernel) - unrolled, 0)
+        self._rows, self._columns = (1, 1, *self.window.kernel[self._looped :])[-2:]
+
+    def _read(self, scheduler: Scheduler) -> View:
+        return scheduler.read(self.x, self.wish(self.x) or Wish())
+
+    def _slide(
+        self,
+        scheduler: Scheduler,
+        x: View,
+        result: Expr,
+        destination: View,
+        combine: Any,
+        total: str,
+        width: int,
+        weighted: tuple[Dot, Buffer, str] | None = None,
+    ) -> None:
+        window, (*grid, channels) = self.window, self.node.output.shape
+        flat = flatten(result, destination, self.node.output.shape)
+        taps = [(n, stride * gap) for n, stride, gap in zip(window.kernel, x.strides[1:], window.dilations)]
+        steps = [stride * step for stride, step in zip(x.strides[1:], window.strides)]
+        registers = count_of(width * bytes_of(total), self.isa.vector_bytes)
+        spec = Sliding(
+            combine,
+            weighted[0] if weighted else None,
+            total,
+            tuple(grid),
+            channels,
+            Access(x.storage.element, (x.strides[0], *steps)),
+            loops=tuple(taps[: self._looped]),
+            rows=(self._rows, taps[-2][1] if self._rows > 1 else 0),
+            columns=(self._columns, window.dilations[-1]),
+            pixel=x.strides[-2],
+            stride=window.strides[-1],
+            pixels=sliding_pixels(grid[-1], min(self.isa.registers // 2 // registers, 8)),
+            width=width,
+            formula=flat.formula(flat.strides),
+        )
+        results = product(self.node.output.shape)
+        work = results * math.prod(window.kernel)
+        scheduler.call(
+            spec,
+            [(x.buffer, x.byte_offset), *([(weighted[1], 0)] if weighted else []), *flat.buffers],
+            results=results,
+            cycles=(2 * work + results * flat.weight) // (3 * self.isa.lanes),
+            moved=x.nbytes + sum(view.nbytes for view in flat.views),
+            name=scheduler.title().replace("Conv", "DepthwiseConv", 1),
+            multiply_adds=work if weighted else 0,
+            arithmetic=weighted[2] if weighted else "",
+        )
+
+
+class Depthwise(_Sliding):
+    def __init__(self, node: Node, isa: Isa) -> None:
+        super().__init__(node, isa)
+        taps = math.prod(self.window.kernel)
+        self._sums = Sums(node, isa, node.inputs[1].value, taps, takes_bytes=False, is_narrow=False)
+
+    def wish(self, tensor: Tensor) -> Wish | None:
+        return Wish(self._sums.storage, border_of(self.window)) if tensor is self.x else None
+
+    def expression(self, scheduler: Scheduler) -> Expr:
+        return self._sums.expression(scheduler)
+
+    def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
+        x, dot, channels = self._read(scheduler), self._sums.dot, int(self.node.output.shape[-1])
+        if channels != x.shape[-1]:
+            x = _repeat_channels(scheduler, x, channels // x.shape[-1])
+        width = self.isa.lanes if dot.sum == "f32" else 2 * self.isa.lanes
+        groups = tap_groups(self._rows, self._columns, dot.depth)
+        steps = math.prod(self.window.kernel[: self._looped]) * len(groups)
+        panel_bytes = width * (bytes_of(dot.sum) + steps * dot.depth * bytes_of(dot.weight))
+
+        def content(sizes: object) -> NDArray:
+            stored = self._sums.stored_weights()
+            taps = stored.reshape(channels, -1, self._rows, self._columns)
+            grouped = np.stack([taps[..., row, column] * used for group in groups for (row, column), used in group], -1)
+            order = lane_order(self.isa, dot, width) or range(width)
+            lanes = [first + lane for first in range(0, channels, width) for lane in order]
+            return pack_panels(grouped.reshape(channels, -1, dot.depth), self._sums.first_values(stored), lanes, width)
+
+        weights = Buffer("constant", count_of(channels, width) * panel_bytes, content=content)
+        self._slide(scheduler, x, result, destination, "dot", dot.sum, width, (dot, weights, self._sums.arithmetic))
+
+
+def _repeat_channels(scheduler: Scheduler, x: View, times: Size) -> View:
+    """With a depth multiplier, each output channel gets its own copy of the input's."""
+    repeated = arena_view((*x.shape, times), x.storage, "repeated channels")
+    scheduler.copy(x.restrided(repeated.shape, (*x.strides, 0)), repeated)
+    return repeated.restrided((*x.shape[:-1], x.shape[-1] * times), (*repeated.strides[:-2], 1))
+
+
+class _MaxPool(_Sliding):
+    def __init__(self, node: Node, isa: Isa) -> None:
+        super().__init__(node, isa)
+        require_computable(self.x)
+
+    def wish(self, tensor: Tensor) -> Wish:
+        return Wish(None, border_of(self.window), -math.inf if tensor.type.is_float else value_range(tensor)[0])
+
+    def expression(self, scheduler: Scheduler) -> Expr:
+        self._input = self._read(scheduler)
+        element, offset = self._input.storage
+        self._total = {"u8": "i16", "i8": "i16", "u16": "i32"}.get(element, element)
+        return given("sum", self._total).to(computed_as(element)) - offset
+
+    def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
+        width = self.isa.lanes * (2 if self._total == "i16" else 1)
+        self._slide(scheduler, self._input, result, destination, "max", self._total, width)
+
+
+class _AveragePool(_Sliding):
+    def __init__(self, node: Node, isa: Isa) -> None:
+        super().__init__(node, isa)
+        require_computable(self.x, node.output)
+        if self.x.quantization and math.prod(self.window.kernel) << 8 * self.x.dtype.itemsize >= 2**31:
+            raise Unlowerable("the window's sum may not fit 32 bits")
+
+    def wish(self, tensor: Tensor) -> Wish:
+        return Wish(None, border_of(self.window))
+
+    def expression(self, scheduler: Scheduler) -> Expr:
+        op, space, taps = self.node.op, self.x.shape[1:-1], math.prod(self.window.kernel)
+        assert isinstance(op, AveragePool)
+        self._input = self._read(scheduler)
+        counts: Any = taps
+        if self.window.is_padded and op.counted_padding != self.window.padding:
+            shape = (*self.node.output.shape[1:-1], 1)
+            on = (*space, *sum((*self.window.padding, *op.counted_padding), ()))
+            counts = load(scheduler.table(shape, "f", lambda sizes: sizes.fix(op).counts(sizes.shape(space)), on))
+        if op.output is None:
+            return given("sum", "f32") / counts
+        sums = (given("sum", "i32") - taps * self._input.storage.offset).to("f32")
+        return quantize(sums * (scale_of(self.x) / scale_of(self.node.output)) / counts, op.output)
+
+    def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
+        total = computed_as(self._input.storage.element)
+        self._slide(scheduler, self._input, result, destination, "sum", total, self.isa.lanes)
+
+
+LOWERINGS: dict[type, Any] = {MaxPool: _MaxPool, AveragePool: _AveragePool}

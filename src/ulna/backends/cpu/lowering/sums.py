@@ -1,0 +1,163 @@
+"""The arithmetic that matrix products, convolutions and depthwise convolutions share.
+
+A kernel multiplies what is stored: activations with their storage's offset, and weights less whatever part of
+their zero point could be taken out ahead of time. This module makes the result equal to the contract's.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.backends.cpu.expressions import Expr, constant, given, load, quantize
+from ulna.backends.cpu.lowering.types import require_computable, value_range
+from ulna.backends.cpu.tasks import Unlowerable
+from ulna.backends.cpu.views import Storage, dtype_of
+from ulna.codegen.isa import Dot, Isa
+from ulna.ir.graph import Node
+from ulna.ir.quantization import Encoding, scales_of, zero_points_of
+from ulna.ir.sizes import Size, bounds
+from ulna.ops.products import is_in_sum, multipliers, offsets
+
+if TYPE_CHECKING:
+    from ulna.backends.cpu.schedule import Scheduler
+
+
+class Sums:
+    """How one node's products are summed and finished.
+
+    Attributes:
+        weights: The constant weights with the output channels first, or None if they are computed.
+        storage: How the kernel wants its activations.
+        is_narrow: Whether 8-bit weights stay 8 bits in memory, which pays where each is used only a few times.
+    """
+
+    def __init__(
+        self, node: Node, isa: Isa, weights: NDArray | None, depth: Size, *, takes_bytes: bool, is_narrow: bool
+    ) -> None:
+        self.x, self._weights, *bias = node.inputs
+        self._bias = bias[0] if bias else None
+        self._output: Encoding | None = node.op.output  # type: ignore[attr-defined]
+        self.weights = weights
+        require_computable(self.x, self._weights, node.output)
+        if self._bias and self._bias.value is None:
+            require_computable(self._bias)
+            if self.x.quantization:
+                raise Unlowerable("the bias of a quantized product must be a constant")
+        if self.x.type.is_float and self._weights.quantization and weights is None:
+            raise Unlowerable("quantized weights for floats must be constants")
+        self._zero_points = zero_points_of(self._weights.quantization).ravel()
+        self.dot = self._choose_dot(isa, depth, takes_bytes and weights is not None)
+        self.storage = self._choose_storage()
+        self._shifts = self._weight_shifts()
+        self.is_narrow = is_narrow and self._weights.dtype == np.int8 and not self._zero_points.any()
+
+    def _choose_dot(self, isa: Isa, depth: Size, takes_bytes: bool) -> Dot:
+        if self.x.type.is_float:
+            return isa.float_dot
+        if max(self.x.dtype.itemsize, self._weights.dtype.itemsize) > 2:
+            raise Unlowerable(f"there is no product of {self.x.dtype} and {self._weights.dtype}")
+        low, high = np.iinfo(self._weights.dtype).min, np.iinfo(self._weights.dtype).max
+        ends = (*value_range(self.x), low - int(self._zero_points.max()), high - int(self._zero_points.min()))
+        if min(ends) < -(2**15) or max(ends) >= 2**15:
+            if not self.x.quantization:
+                raise Unlowerable(f"there is no product of {self.x.dtype} and {self._weights.dtype}")
+            return isa.long_dot
+        if self.x.quantization and not self._fits_32_bits(depth, max(map(abs, ends[2:]))):
+            return isa.long_dot
+        are_bytes = self.x.dtype.itemsize == self._weights.dtype.itemsize == 1
+        return isa.byte_dot if isa.byte_dot and takes_bytes and are_bytes else isa.word_dot
+
+    def _fits_32_bits(self, depth: Size, largest_weight: int) -> bool:
+        """Only the whole sum must fit: on the way it may wrap around and come back."""
+        largest = max(map(abs, value_range(self.x)))
+        bias = np.abs(self._summed_bias.astype(float)) if self._summed_bias is not None else np.zeros(1)
+        if bounds(depth)[1] * largest * largest_weight + bias.max() < 2**31:
+            return True
+        if self.weights is None:
+            return False
+        rows = self.weights.reshape(len(self.weights), -1).astype(np.int32) - self._zero_points[:, None]
+        return bool((np.abs(rows).sum(1) * float(largest) + bias).max() < 2**31)
+
+    def _choose_storage(self) -> Storage:
+        """Bytes are shifted into the range of the dot's type. Wider elements hold the centred value itself."""
+        element = self.dot.activation
+        if element in ("u8", "i8"):
+            return Storage(element, np.iinfo(dtype_of(element)).min - value_range(self.x)[0])
+        return Storage(element)
+
+    def _weight_shifts(self) -> NDArray:
+        """What is taken off each channel's weights: the zero point, or if that leaves no byte, what does."""
+        if self.dot.weight != "i8" or self.weights is None or not self._zero_points.any():
+            natural = self._zero_points if self._weights.dtype != np.uint8 or self.dot.weight != "i8" else None
+            return np.full(1, 128) if natural is None else natural
+        rows = self.weights.reshape(len(self.weights), -1)
+        return np.clip(self._zero_points, rows.max(1).astype(int) - 127, rows.min(1).astype(int) + 128)
+
+    @property
+    def _summed_bias(self) -> NDArray | None:
+        bias = self._bias
+        is_summed = bias is not None and (self.x.type.is_float or is_in_sum(bias.type))
+        return bias.value if bias and is_summed else None
+
+    @property
+    def weight_element(self) -> str:
+        return "i8" if self.is_narrow else self.dot.weight
+
+    @property
+    def arithmetic(self) -> str:
+        return "float32" if self.x.type.is_float else "int8"
+
+    @property
+    def key(self) -> tuple:
+        """Nodes with equal keys can share their packed weights."""
+        return self._weights, self._bias, self.dot, self.storage, self.is_narrow
+
+    def stored_weights(self) -> NDArray:
+        """The weights as the kernel multiplies them, as [outputs, everything else]."""
+        assert self.weights is not None
+        rows, quantization = self.weights.reshape(len(self.weights), -1), self._weights.quantization
+        if self.is_narrow or self._weights.type.is_float:
+            return rows
+        if self.x.type.is_float and quantization:
+            return (rows.astype(np.int32) - self._zero_points[:, None]).astype("f") * scales_of(quantization).reshape(
+                -1, 1
+            )
+        dtype = dtype_of(self.dot.weight)
+        return np.subtract(rows, self._shifts[:, None].astype(dtype), dtype=dtype, casting="unsafe")
+
+    def first_values(self, stored: NDArray) -> NDArray:
+        """What each channel's sum starts from: the bias, less what the activations' offset will add."""
+        bias = None if self._is_scaled_after else self._summed_bias
+        first = np.zeros(len(stored), np.float32 if self.x.type.is_float else np.int64) + (0 if bias is None else bias)
+        if self.storage.offset:
+            centred_sums = stored.sum(1, np.int64) + (self._shifts - self._zero_points) * stored.shape[1]
+            first = first - self.storage.offset * centred_sums
+        return first.astype(dtype_of(self.dot.sum))
+
+    @property
+    def _is_scaled_after(self) -> bool:
+        """Narrow weights for floats are multiplied as whole numbers, so their scale and the bias come after."""
+        return self.x.type.is_float and self.is_narrow
+
+    def expression(self, scheduler: Scheduler) -> Expr:
+        def per_channel(values: Any, element: str) -> Expr:
+            array = np.asarray(values, dtype_of(element)).ravel()
+            return constant(array[0], element) if array.size == 1 else load(scheduler.constant(array))
+
+        total, bias = given("sum", self.dot.sum), self._bias
+        if not self.x.type.is_float and (lacking := self._shifts - self._zero_points).any():
+            total += given("row_sum", "i32") * per_channel(lacking, "i32")
+        if self._is_scaled_after and self._weights.quantization:
+            total *= per_channel(scales_of(self._weights.quantization), "f32")
+        is_started = self.weights is not None and self._summed_bias is not None and not self._is_scaled_after
+        if bias and not is_started and (self.x.type.is_float or is_in_sum(bias.type)):
+            total += scheduler.expression(bias).to(total.element)
+        if not self.x.quantization:
+            return total
+        steps = total.to("f32") * per_channel(multipliers(self.x.type, self._weights.type, self._output), "f32")
+        if bias and bias.value is not None and not is_in_sum(bias.type):
+            steps += per_channel(offsets(bias.value, bias.type, self._output), "f32")
+        return quantize(steps, self._output) if self._output else steps

@@ -1,0 +1,130 @@
+"""What an instruction set supplies to the kernels. The base class is the portable form, for any processor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ulna.codegen.blocks import Block
+from ulna.codegen.formula import Narrowing, round_float
+from ulna.codegen.kernel import Kernel
+from ulna.codegen.values import Pointer, Value, bytes_of
+
+
+@dataclass(frozen=True)
+class Dot:
+    """One way to multiply and add. Each lane of a sum gains `depth` products in a step.
+
+    Attributes:
+        tiles: The largest tiles that fit the registers, as (rows, vectors).
+        speed: Multiply-adds per cycle and lane, roughly, for deciding what is worth threads.
+        steps_per_load: Above 1, activations are loaded as vectors and multiplied by lane.
+    """
+
+    activation: str
+    weight: str
+    sum: str
+    tiles: tuple[tuple[int, int], ...]
+    depth: int = 1
+    speed: float = 2
+    steps_per_load: int = 1
+
+    holds_no_sizes = True
+
+    def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
+        """Adds `depth` neighbouring products to each lane."""
+        if self.sum == "f32":
+            return k.multiply_add(activations, weights, sums)
+        products = activations.to(self.sum) * weights.to(self.sum)
+        for first in range(self.depth):
+            sums += products.pick(range(first, products.lanes, self.depth))
+        return sums
+
+    def accumulate(
+        self, k: Kernel, sums: list[list[Value]], rows: Sequence[Pointer], weights: Callable, steps: int
+    ) -> None:
+        """Takes `steps` steps along each row, updating `sums[row][vector]`. `weights(step)` loads its vectors."""
+        lanes = sums[0][0].lanes
+        for first in range(0, steps, self.steps_per_load):
+            count = min(self.steps_per_load, steps - first)
+            loaded: dict[int, Value] = {}
+            for step in range(count):
+                vectors = weights(first + step)
+                for index, row in enumerate(rows):
+                    if index not in loaded:
+                        loaded[index] = self._load_steps(row + first * self.depth, count)
+                    repeated = loaded[index].pick([step] * lanes).bits_as(self.activation)
+                    sums[index] = [self.step(k, total, repeated, w) for total, w in zip(sums[index], vectors)]
+
+    def _load_steps(self, row: Pointer, count: int) -> Value:
+        """A vector with one lane for each step, whose `depth` activations travel together."""
+        size = bytes_of(self.activation)
+        unit = row if self.depth == 1 else row.to(f"i{8 * size * self.depth}")
+        return unit.load(count, align=size).pick(range(self.steps_per_load))
+
+
+@dataclass(frozen=True)
+class Isa:
+    """An instruction set, and the LLVM target that it is compiled for.
+
+    Attributes:
+        float_dot: For float32.
+        word_dot: For 16-bit integers. Without a `byte_dot`, 8-bit activations are stored widened for it.
+        byte_dot: For 8-bit integers.
+        index: The integer type with the size of a pointer.
+    """
+
+    name: str
+    triple: str
+    cpu: str = ""
+    features: str = ""
+    vector_bytes: int = 16
+    registers: int = 16
+    float_dot: Dot = Dot("f32", "f32", "f32", ((4, 2),))
+    word_dot: Dot = Dot("i16", "i16", "i32", ((4, 2),), speed=1)
+    byte_dot: Dot | None = None
+    index: str = "i64"
+
+    @property
+    def long_dot(self) -> Dot:
+        """For sums that may not fit 32 bits."""
+        return Dot("i32", "i32", "i64", ((3, 2),), speed=0.5)
+
+    @property
+    def lanes(self) -> int:
+        """32-bit lanes in a register."""
+        return self.vector_bytes // 4
+
+    def lanes_of(self, dot: Dot) -> int:
+        return self.vector_bytes // bytes_of(dot.sum)
+
+    def packing_order(self, lanes: int) -> tuple[int, ...] | None:
+        """The order of 32-bit lanes from which `narrow` needs no shuffle, if it is not the natural one."""
+        return None
+
+    def narrow(self, k: Kernel, x: Value, block: Block, narrowing: Narrowing, element: str) -> Value:
+        """The elements to store for the floats in a block, in turn. NaN gives the lowest value."""
+        low, high = (k.unify(bound, k.constant(0, "i16"))[0].to("f32") for bound in (narrowing.low, narrowing.high))
+        whole = round_float(k, k.smaller(high, k.larger(x, low)), narrowing.rounding)
+        return (block.natural(whole).to("i32").to("i16") + narrowing.offset).to(element)
+
+    def round_even(self, k: Kernel, x: Value) -> Value:
+        """Baseline processors have no instruction for it. Floats past `limit` are whole, so adding it rounds."""
+        limit = 2.0**23 if x.type.element == "f32" else 2.0**52
+        size = k.intrinsic("fabs", x)
+        return k.select(size < limit, k.intrinsic("copysign", size + limit - limit, x), x)
+
+    def truncate(self, k: Kernel, x: Value) -> Value:
+        return k.select(k.intrinsic("fabs", x) < 2.0**23, k.intrinsic("copysign", x.to("i32").to("f32"), x), x)
+
+    def extreme(self, k: Kernel, kind: str, a: Value, b: Value) -> Value:
+        """The "min" or the "max", which is NaN if either is."""
+        choose = k.smaller if kind == "min" else k.larger
+        if not a.type.is_float:
+            return choose(a, b)
+        a, b = k.unify(a, b)
+        # A float with every bit set is a NaN, and setting bits is cheaper than a blend.
+        return (choose(b, a).bits_as("i32") | -b.differs(b).to("i32")).bits_as("f32")
+
+    def relax(self, k: object) -> None:
+        """Tells the processor that this thread is spinning."""

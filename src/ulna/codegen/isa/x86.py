@@ -1,0 +1,113 @@
+"""x86-64: AVX2, AVX-VNNI, AVX-512 and AVX-512 VNNI."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ulna.codegen.blocks import Block
+from ulna.codegen.formula import Narrowing, round_float
+from ulna.codegen.isa.base import Dot, Isa
+from ulna.codegen.kernel import Kernel
+from ulna.codegen.values import Type, Value
+
+TRIPLE = "x86_64-unknown-linux-gnu"
+
+
+@dataclass(frozen=True)
+class MultiplyPairs(Dot):
+    """`vpmaddwd`. With VNNI, LLVM joins it and the addition into `vpdpwssd`."""
+
+    def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[sums.lanes]
+        return sums + k.call(f"llvm.x86.{name}", sums.type, activations, weights)
+
+
+@dataclass(frozen=True)
+class MultiplyQuads(Dot):
+    """`vpdpbusd`: four unsigned bytes times four signed ones, without saturation."""
+
+    def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
+        return k.call(f"llvm.x86.avx512.vpdpbusd.{32 * sums.lanes}", sums.type, sums, activations, weights)
+
+
+@dataclass(frozen=True)
+class X86(Isa):
+    def packing_order(self, lanes: int) -> tuple[int, ...] | None:
+        """`vpackssdw` and `vpunpcklwd` work within each 128 bits, so two registers interleave in fours."""
+        if lanes != 2 * self.lanes:
+            return None
+        return tuple(8 * part + 4 * half + i for half in (0, 1) for part in range(self.lanes // 4) for i in range(4))
+
+    def narrow(self, k: Kernel, x: Value, block: Block, narrowing: Narrowing, element: str) -> Value:
+        # What is too low, or NaN, converts to the lowest integer. So only the upper bound is applied as a float.
+        x = k.smaller(narrowing.high.to("f32"), x)
+        x = x if narrowing.rounding == "even" else round_float(k, x, narrowing.rounding)
+        parts = [self._convert(k, x.pick(range(i, i + self.lanes))) for i in range(0, x.lanes, self.lanes)]
+        pairs = [self._pack(k, parts[i], parts[min(i + 1, len(parts) - 1)]) for i in range(0, len(parts), 2)]
+        # Lane `i` of a pair of registers lands at `landing[i]` of the packed one.
+        landing = self.packing_order(2 * self.lanes) or ()
+        places = [lane - lane % len(landing) + landing[lane % len(landing)] for lane in range(x.lanes)]
+        order = block.order or tuple(range(x.lanes))
+        words = k.join(pairs).pick([places[order.index(i)] for i in range(x.lanes)])
+        return (k.larger(words, narrowing.low) + narrowing.offset).to(element)
+
+    def _convert(self, k: Kernel, x: Value) -> Value:
+        """To the nearest integer, ties to even."""
+        result = Type("i32", x.lanes)
+        if self.vector_bytes == 32:
+            return k.call("llvm.x86.avx.cvt.ps2dq.256", result, x)
+        rest = k.constant(0, *result), k.constant(-1, "i16"), k.constant(8, "i32")  # every lane, to nearest
+        return k.call("llvm.x86.avx512.mask.cvtps2dq.512", result, x, *rest)
+
+    def _pack(self, k: Kernel, a: Value, b: Value) -> Value:
+        name = "avx2.packssdw" if self.vector_bytes == 32 else "avx512.packssdw.512"
+        return k.call(f"llvm.x86.{name}", Type("i16", 2 * a.lanes), a, b)
+
+    def round_even(self, k: Kernel, x: Value) -> Value:
+        return k.intrinsic("roundeven", x)
+
+    def truncate(self, k: Kernel, x: Value) -> Value:
+        return k.intrinsic("trunc", x)
+
+    def relax(self, k: Any) -> None:
+        k.call("llvm.x86.sse2.pause", None)
+
+
+_AVX2 = X86(
+    "avx2",
+    TRIPLE,
+    cpu="x86-64-v3",
+    vector_bytes=32,
+    float_dot=Dot("f32", "f32", "f32", ((6, 2), (4, 3), (10, 1))),
+    word_dot=MultiplyPairs("i16", "i16", "i32", ((5, 2), (3, 3), (10, 1)), depth=2, speed=3),
+)
+_AVX512_TILES = ((8, 2), (8, 3), (6, 4), (10, 1))
+_AVX512 = X86(
+    "avx512",
+    TRIPLE,
+    cpu="x86-64-v4",
+    features="-prefer-256-bit",
+    vector_bytes=64,
+    registers=32,
+    float_dot=Dot("f32", "f32", "f32", _AVX512_TILES),
+    word_dot=MultiplyPairs("i16", "i16", "i32", _AVX512_TILES, depth=2, speed=2),
+)
+
+INSTRUCTION_SETS = (
+    _AVX2,
+    replace(
+        _AVX2,
+        name="avx-vnni",
+        features="+avxvnni",
+        byte_dot=MultiplyQuads("u8", "i8", "i32", _AVX2.float_dot.tiles, depth=4, speed=8),
+    ),
+    _AVX512,
+    replace(
+        _AVX512,
+        name="avx512-vnni",
+        features="-prefer-256-bit,+avx512vnni",
+        byte_dot=MultiplyQuads("u8", "i8", "i32", _AVX512_TILES, depth=4, speed=8),
+    ),
+    Isa("x86-64", TRIPLE, cpu="x86-64"),
+)

@@ -1,0 +1,157 @@
+"""The calling convention of kernels, and what their specs share.
+
+    i32 kernel(i64 *arguments, u8 **bases, u8 *scratch, index first_tile, index last_tile)
+
+A kernel computes the tiles in `[first_tile, last_tile)`, and returns 0 or a `Status`. Tiles are independent, so
+any thread may take any of them. `arguments` holds one word for each free size and `Scalar` in the spec, and then
+two for each buffer: an index into `bases`, and an offset in bytes. So neither code nor arguments hold an address,
+and one copy serves every thread, context and exported program. `scratch` is the calling thread's own.
+"""
+
+from __future__ import annotations
+
+import enum
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ulna.codegen.function import POINTER, Function
+from ulna.codegen.values import Extent, Pointer, Type, Value
+from ulna.ir.sizes import Dim, Size, substitute
+
+if TYPE_CHECKING:
+    from ulna.codegen.isa import Isa
+
+
+class Status(enum.IntEnum):
+    OK = 0
+    INDEX_OUT_OF_RANGE = 1
+    CANCELLED = 2
+
+
+class Scalar(NamedTuple):
+    """A number from the model. It is passed as an argument, so layers that differ only in numbers share code."""
+
+    value: float
+    element: str
+
+    @property
+    def word(self) -> int:
+        if self.element == "f32":
+            return struct.unpack("<i", struct.pack("<f", self.value))[0]
+        return (int(self.value) + 2**63) % 2**64 - 2**63
+
+
+class Argument(NamedTuple):
+    """Stands in a spec for the word that a free size or a `Scalar` is passed in."""
+
+    position: int
+    element: str
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that decides a kernel's code, apart from the instruction set."""
+
+    @property
+    def tiles(self) -> Extent:
+        return 1
+
+    @property
+    def scratch_bytes(self) -> Extent:
+        return 0
+
+    def generate(self, k: Kernel) -> None:
+        raise NotImplementedError
+
+
+def split_arguments(spec: Spec) -> tuple[Spec, list[Size]]:
+    """The spec with an `Argument` for each free size and `Scalar`, and the words to pass for them."""
+    words: list[Size] = []
+    sizes: dict[Dim, Argument] = {}
+
+    def argument(leaf: Dim | Scalar) -> Argument:
+        if isinstance(leaf, Scalar):
+            words.append(leaf.word)
+            return Argument(len(words) - 1, leaf.element)
+        if leaf not in sizes:
+            sizes[leaf] = Argument(len(words), "index")
+            words.append(leaf)
+        return sizes[leaf]
+
+    return substitute(spec, (Dim, Scalar), argument), words
+
+
+class Kernel(Function):
+    """The function that a spec generates. The spec comes from `split_arguments`."""
+
+    def __init__(self, spec: Spec, isa: Isa, name: str = "kernel") -> None:
+        super().__init__(name, [POINTER, POINTER, POINTER, Type(isa.index), Type(isa.index)], isa.index)
+        self.isa = isa
+        arguments, bases, scratch, self._first_tile, self._last_tile = self.parameters
+        self._words, self._bases = Pointer(arguments, "i64"), Pointer(bases, "ptr")
+        self.scratch = Pointer(scratch, "u8")
+        self._loaded: dict[int, Value] = {}
+        self.status = self.variable(self.constant(Status.OK, "i32"))
+        loaded = substitute(spec, Argument, self._argument)
+        self._words += len(self._loaded)
+        loaded.generate(self)
+        self.give_back(self.status.value)
+
+    def _argument(self, argument: Argument) -> Value:
+        if argument.position not in self._loaded:
+            element = self.index.element if argument.element == "index" else argument.element
+            self._loaded[argument.position] = (self._words + argument.position).to(element).load()
+        return self._loaded[argument.position]
+
+    def buffer(self, element: str) -> Pointer:
+        """The next buffer of the call."""
+        base, offset = ((self._words + word).load().to(self.index.element) for word in (0, 1))
+        self._words += 2
+        return (Pointer((self._bases + base).load(), "u8") + offset).to(element)
+
+    def tiles(self, counts: Sequence[Extent]) -> Iterator[list[Extent]]:
+        """Loops over this call's tiles, as coordinates in a grid. It counts up, which spares dividing each time."""
+        moving = [axis for axis, count in enumerate(counts) if count != 1]
+        first = self.coordinates(self._first_tile, counts)
+        counters = {axis: self.variable(first[axis]) for axis in moving}
+        for _ in self.loop(self._first_tile, self._last_tile):
+            place = [counters[axis].value if axis in counters else 0 for axis in range(len(counts))]
+            yield place
+            carry: Any = 1
+            for axis in reversed(moving):
+                following = place[axis] + carry
+                wraps = following.equals(counts[axis])
+                counters[axis].value = self.select(wraps, 0, following)
+                carry = wraps.to(self.index.element)
+
+    def coordinates(self, flat: Extent, shape: Sequence[Extent]) -> list[Extent]:
+        """Where a row-major index lies in a grid."""
+        place: list[Extent] = []
+        for axis in reversed(range(len(shape))):
+            if all(size == 1 for size in shape[:axis]):
+                return [0] * axis + [flat if shape[axis] != 1 else 0] + place
+            size = shape[axis]
+            quotient = (self.extent(flat) if isinstance(size, Value) else flat) // size
+            place.insert(0, flat - quotient * size if size != 1 else 0)
+            flat = quotient
+        return place
+
+    def nest(self, shape: Sequence[Extent]) -> Iterator[list[Extent]]:
+        """Nested loops over a grid."""
+        if not shape:
+            yield []
+            return
+        for index in self.loop(0, shape[0]):
+            for rest in self.nest(shape[1:]):
+                yield [index, *rest]
+
+
+def offset_of(place: Sequence[Extent], strides: Sequence[Extent]) -> Extent:
+    return sum((index * stride for index, stride in zip(place, strides)), 0)
+
+
+def count_of(size: Extent, width: Extent) -> Extent:
+    """How many pieces of `width` cover `size`."""
+    return (size + (width - 1)) // width

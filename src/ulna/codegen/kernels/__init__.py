@@ -1,0 +1,1 @@
+"""The kernel families. Each is a spec that generates its own code, for any instruction set."""

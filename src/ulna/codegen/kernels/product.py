@@ -1,0 +1,247 @@
+"""Matrix products and convolutions: a tile of rows by output channels is summed in registers, then finished."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ulna.codegen.blocks import Block, row_blocks
+from ulna.codegen.formula import Access, BoundFormula, Formula
+from ulna.codegen.function import Variable
+from ulna.codegen.isa import Dot, Isa
+from ulna.codegen.kernel import Kernel, Spec, count_of, offset_of
+from ulna.codegen.values import Extent, Pointer, Value, bytes_of
+from ulna.ir.sizes import product
+
+_UNROLLED_PRODUCTS = 40  # vector steps in a loop's body: enough to hide the loop, few enough to compile quickly
+_CHAINS = 8  # float sums in flight, to cover the latency of two multiply-add units
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Where the weights lie, in elements that may be narrower than the dot's and are then widened as they load.
+
+    A panel holds the weights of one tile's columns. Packed panels are whole, start with the sums' first values if
+    `has_bias`, and have their columns in the order that `panel_order` gives.
+    """
+
+    access: Access
+    panel_stride: Extent
+    step_stride: Extent
+    is_packed: bool = True
+    has_bias: bool = False
+
+
+def pieces(isa: Isa, dot: Dot, columns: int, reorder: bool) -> Iterator[tuple[int, Block]]:
+    """Splits a tile's columns into the blocks that the epilogue takes, two vectors at a time."""
+    lanes = isa.lanes_of(dot)
+    for first in range(0, columns, 2 * lanes):
+        count = min(2 * lanes, columns - first)
+        width = max(count_of(count, lanes) * lanes, isa.lanes)
+        yield first, Block(count, width, order=isa.packing_order(width) if reorder else None)
+
+
+def panel_order(isa: Isa, dot: Dot, columns: int, width: int, reorder: bool) -> list[int]:
+    """The column that each of a panel's `width` lanes stands for. Those past `columns` are padding."""
+    order = [
+        first + i for first, block in pieces(isa, dot, columns, reorder) for i in block.order or range(block.lanes)
+    ]
+    return (order + list(range(len(order), width)))[:width]
+
+
+@dataclass(frozen=True)
+class Product(Spec):
+    """For each place in `grid`, multiplies what the input holds there by a matrix with `columns` columns.
+
+    The buffers are the input, the weights and the formula's. The formula's grid has the columns as a last axis. It
+    is given "sum" and, if it asks, "row_sum": the sum of the activations themselves.
+
+    Attributes:
+        taps: Loops, as (count, stride), over the runs of `depth` neighbouring activations that make up a row.
+            A run is read up to a whole step, against zero weights.
+        tile: Rows, and vectors of columns.
+        span: How many of the grid's last axes a tile's rows run through. The weights are the same along them.
+        group: Panels that are worked through for all rows before the next, because they fit the cache. 0 is all.
+    """
+
+    dot: Dot
+    grid: tuple[Extent, ...]
+    input: Access
+    taps: tuple[tuple[int, Extent], ...]
+    depth: Extent
+    weights: Weights
+    columns: Extent
+    tile: tuple[int, int]
+    width: int
+    span: int
+    group: int
+    formula: Formula
+
+    @property
+    def _rows(self) -> Extent:
+        return product(self.grid[-self.span :])
+
+    @property
+    def _counts(self) -> list[Extent]:
+        groups = count_of(self.columns, self.group * self.width) if self.group else 1
+        outer = list(self.grid[: -self.span])
+        shared = sum(stride == 0 for stride in self.weights.access.strides[: len(outer)])
+        split = len(outer) - shared  # Axes that pick other weights come first.
+        return [*outer[:split], groups, *outer[split:], count_of(self._rows, self.tile[0])]
+
+    @property
+    def tiles(self) -> Extent:
+        return product(self._counts)
+
+    @property
+    def reorders(self) -> bool:
+        return self.weights.is_packed and self.formula.narrowing is not None
+
+    def generate(self, k: Kernel) -> None:
+        x, weights = k.buffer(self.input.element), k.buffer(self.weights.access.element)
+        formula = BoundFormula(k, self.formula)
+        split = sum(stride != 0 for stride in self.weights.access.strides[: len(self.grid) - self.span])
+        for *outer, row_tile in k.tiles(self._counts):
+            start = outer.pop(split) * (self.group * self.width)
+            stop = k.smaller(start + self.group * self.width, self.columns) if self.group else self.columns
+            matrix = weights + offset_of(outer, self.weights.access.strides)
+            for places in self._row_places(k, outer, row_tile):
+                rows = self._row_pointers(x, places)
+                extra = [self._row_sum(k, row) for row in rows]
+                for column, block in row_blocks(k, start, stop, self.columns, self.width, k.isa.lanes_of(self.dot)):
+                    panel = matrix + column // self.width * self.weights.panel_stride
+                    sums = self._sum_tile(k, rows, panel, block)
+                    self._finish(k, formula, places, column, block, sums, extra)
+
+    def _row_places(self, k: Kernel, outer: list[Extent], tile: Extent) -> Iterator[list[list[Extent]]]:
+        """The last tile steps back over rows that are already done, so it needs no code of its own."""
+        height, rows = self.tile[0], self._rows
+
+        def places(first: Extent, count: int) -> list[list[Extent]]:
+            return [[*outer, *k.coordinates(first + row, self.grid[-self.span :])] for row in range(count)]
+
+        first = tile * height
+        if not isinstance(rows, Value) or height == 1:
+            yield places(k.smaller(first, rows - height) if rows % height else first, height)
+            return
+        is_whole = (rows - first > height // 2) & (rows >= height)
+        with k.when(is_whole):
+            yield places(k.smaller(first, rows - height), height)
+        with k.when(~is_whole):
+            for row in k.loop(first, rows):
+                yield places(row, 1)
+
+    def _row_pointers(self, x: Pointer, places: list[list[Extent]]) -> list[Pointer]:
+        if self.span > 1:
+            return [x + offset_of(place, self.input.strides) for place in places]
+        first = x + offset_of(places[0], self.input.strides)
+        return [first + row * self.input.strides[-1] for row in range(len(places))]
+
+    def _row_sum(self, k: Kernel, row: Pointer) -> dict[str, Value]:
+        if not any(step.detail == "row_sum" for step in self.formula.steps if step.operation == "given"):
+            return {}
+        lanes = k.isa.lanes_of(self.dot)
+        width = lanes * self.dot.depth
+        total, ones = k.variable(k.constant(0, self.dot.sum, lanes)), k.constant(1, self.dot.weight, width)
+        for tap in k.nest([count for count, _ in self.taps]):
+            run = row + offset_of(tap, [stride for _, stride in self.taps])
+            for index, block in row_blocks(k, 0, self.depth, self.depth, width, width):
+                activations = block.arranged((run + index).load(block.columns, block.mask))
+                total.value = self.dot.step(k, total.value, activations, ones)
+        sums = total.value
+        return {"row_sum": k.call(f"llvm.vector.reduce.add.{sums.type.mangled}", sums.type._replace(lanes=0), sums)}
+
+    def _sum_tile(self, k: Kernel, rows: list[Pointer], panel: Pointer, block: Block) -> list[list[Value]]:
+        dot, lanes = self.dot, k.isa.lanes_of(self.dot)
+        vectors = block.lanes // lanes
+        first = zeros = [k.constant(0, dot.sum, lanes)] * vectors
+        if self.weights.has_bias:
+            first = [(panel.to(dot.sum) + vector * lanes).load(lanes) for vector in range(vectors)]
+            panel += self.width * bytes_of(dot.sum) // bytes_of(panel.element)
+        count = max(1, _CHAINS // (len(rows) * vectors)) if dot.sum == "f32" else 1
+        chains = [[list(map(k.variable, zeros if chain else first)) for _ in rows] for chain in range(count)]
+        steps = count_of(self.depth, dot.depth)
+        unrolled = self._unrolled_steps(steps, len(rows) * vectors, count)
+        counts, strides = [count for count, _ in self.taps], [stride for _, stride in self.taps]
+        weight_strides = [product(counts[axis + 1 :]) * steps * self.weights.step_stride for axis in range(len(counts))]
+        for tap in k.nest(counts):
+            offset, weights = offset_of(tap, strides), panel + offset_of(tap, weight_strides)
+            for step, length in _stretches(k, steps, unrolled):
+                along = offset + step * dot.depth
+                here = [row + along for row in rows] if self.span > 1 else self._moved(rows, along)
+                self._take_steps(k, chains, here, weights + step * self.weights.step_stride, block, length)
+        return [[sum((v.value for v in rest), one.value) for one, *rest in zip(*row)] for row in zip(*chains)]
+
+    def _moved(self, rows: list[Pointer], along: Extent) -> list[Pointer]:
+        """Rows at a fixed distance share one register."""
+        first = rows[0] + along
+        return [first + row * self.input.strides[-1] for row in range(len(rows))]
+
+    def _unrolled_steps(self, steps: Extent, products: int, chains: int) -> int:
+        unit = self.dot.steps_per_load * chains
+        most = max(min(_UNROLLED_PRODUCTS // products, 8) // unit, 1) * unit
+        if isinstance(steps, Value):
+            return most
+        if steps * products <= 1.5 * _UNROLLED_PRODUCTS:
+            return max(steps, 1)
+        return next((length for length in range(most, most // 2 - 1, -unit) if length and steps % length == 0), most)
+
+    def _take_steps(
+        self, k: Kernel, chains: list[list[list[Variable]]], rows: list[Pointer], at: Pointer, block: Block, steps: int
+    ) -> None:
+        each = count_of(count_of(steps, len(chains)), self.dot.steps_per_load) * self.dot.steps_per_load
+        for variables, first in zip(chains, range(0, steps, each)):
+            sums = [[variable.value for variable in row] for row in variables]
+
+            def weights(step: int, first: int = first) -> list[Value]:
+                return self._load_weights(k, at + (first + step) * self.weights.step_stride, block)
+
+            moved = [row + first * self.dot.depth for row in rows]
+            self.dot.accumulate(k, sums, moved, weights, min(each, steps - first))
+            for row, values in zip(variables, sums):
+                for variable, value in zip(row, values):
+                    variable.value = value
+
+    def _load_weights(self, k: Kernel, at: Pointer, block: Block) -> list[Value]:
+        lanes, depth = k.isa.lanes_of(self.dot), self.dot.depth
+        vectors = []
+        for first in range(0, block.lanes, lanes):
+            count, mask = lanes, None
+            if not self.weights.is_packed:
+                count = min(lanes, block.columns - first)
+                if block.mask is not None:
+                    mask = block.mask.pick([first + lane // depth for lane in range(lanes * depth)])
+            loaded = (at + first * depth).load(count * depth, mask).pick(range(lanes * depth))
+            vectors.append(loaded.to(self.dot.weight))
+        return vectors
+
+    def _finish(
+        self,
+        k: Kernel,
+        formula: BoundFormula,
+        places: list[list[Extent]],
+        column: Extent,
+        block: Block,
+        sums: list[list[Value]],
+        extra: Sequence[dict[str, Value]],
+    ) -> None:
+        lanes = k.isa.lanes_of(self.dot)
+        for first, piece in pieces(k.isa, self.dot, block.columns, self.reorders):
+            if block.mask is not None:
+                piece = replace(piece, mask=block.mask.pick(range(first, first + piece.columns)))
+            joined = [k.join(row[first // lanes : first // lanes + 2]).pick(range(piece.lanes)) for row in sums]
+            start = column + first
+            given = [{"sum": total, **more} for total, more in zip(joined, extra)]
+            formula.finish_tile([[*place, start] for place in places], piece, given)
+
+
+def _stretches(k: Kernel, steps: Extent, unrolled: int) -> Iterator[tuple[Extent, int]]:
+    """Covers the steps with `(first, count)`: an unrolled loop, and then what is left."""
+    for step in k.loop(0, steps - (unrolled - 1), unrolled):
+        yield step, unrolled
+    rest = steps % unrolled
+    if isinstance(rest, Value):
+        for step in k.loop(steps - rest, steps):
+            yield step, 1
+    elif rest:
+        yield steps - rest, rest

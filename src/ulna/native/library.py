@@ -1,0 +1,70 @@
+"""Gets machine code for generators, from the cache or the compiler, and maps it into this process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import mmap
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import llvmlite
+
+import ulna.codegen
+from ulna.codegen.isa import Isa
+from ulna.errors import UlnaError
+from ulna.native import cache
+from ulna.native.linker import ALIGNMENT, link
+
+libc = ctypes.CDLL(None, use_errno=True) if os.name == "posix" else None
+
+
+@functools.cache
+def _generator_digest() -> str:
+    """Covers all that turns a spec into an image, so that no change to it finds stale code."""
+    native = Path(__file__).parent
+    sources = [*sorted(Path(ulna.codegen.__file__).parent.rglob("*.py")), native / "worker.py", native / "linker.py"]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources) + llvmlite.__version__.encode()).hexdigest()
+
+
+def images_for(
+    isa: Isa,
+    generators: Mapping[str, Callable[[], str]],
+    progress: Callable[[int, int], None] | None = None,
+) -> list[bytes]:
+    """An image for each generator of IR. Its key in the mapping must describe all that it depends on."""
+    store, target = cache.Cache(), cache.key_of(_generator_digest(), repr(isa))
+    keys = {cache.key_of(target, description): generate for description, generate in generators.items()}
+    images = {key: store.read(key) for key in keys}
+    if missing := [key for key, image in images.items() if image is None]:
+        from ulna.native.compiler import compile_modules
+
+        objects = compile_modules(isa, [keys[key] for key in missing])
+        for done, (key, elf) in enumerate(zip(missing, objects, strict=True), 1):
+            images[key] = image = link(elf)
+            store.write(key, image)
+            if progress:
+                progress(done, len(missing))
+        if any(int(key[:2], 16) < 4 for key in missing):  # Listing the folder is slow, so one write in 64 does it.
+            cache.trim()
+    return [image for image in images.values() if image is not None]
+
+
+class Library:
+    """Images in executable memory, which is unmapped when this object goes. It is never writable and executable."""
+
+    def __init__(self, images: Sequence[bytes]) -> None:
+        assert libc
+        padded = [image + bytes(-len(image) % ALIGNMENT) for image in images]
+        self._memory = mmap.mmap(-1, sum(map(len, padded)), mmap.MAP_PRIVATE)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        self.addresses = []
+        for image in padded:
+            self.addresses.append(start + self._memory.tell())
+            self._memory.write(image)
+        # On Arm, the kernel brings the instruction cache up to date when a page becomes executable.
+        if libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(len(self._memory)), mmap.PROT_READ | mmap.PROT_EXEC):
+            reason = os.strerror(ctypes.get_errno())
+            raise UlnaError(f'this system does not let Ulna run generated code ({reason}); use backends=["reference"]')

@@ -1,0 +1,28 @@
+"""Arrays that native code can rely on."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+CACHE_LINE = 64
+
+
+def address_of(array: NDArray) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def aligned_zeros(count: int, dtype: DTypeLike = np.uint8, alignment: int = CACHE_LINE) -> NDArray:
+    size = count * np.dtype(dtype).itemsize
+    block = np.zeros(size + alignment, np.uint8)
+    start = -address_of(block) % alignment
+    return block[start : start + size].view(dtype)
+
+
+def aligned(array: NDArray) -> NDArray:
+    """The elements in row-major order from the start of a cache line. It copies only if it must."""
+    if array.flags.c_contiguous and address_of(array) % CACHE_LINE == 0:
+        return array
+    copy = aligned_zeros(array.size, array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

@@ -1,0 +1,122 @@
+"""The one pool of helper threads that all models share.
+
+A helper is a Python thread inside the native `help` loop, without the GIL. When no job has come for a moment it
+returns to Python and sleeps on a lock, using no processor time. One that is not woken for long ends itself.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import time
+
+import numpy as np
+
+from ulna.codegen import driver
+from ulna.codegen.driver import Team
+from ulna.native.library import Library, libc
+from ulna.native.memory import address_of, aligned_zeros
+
+MOST_THREADS = 256
+
+_PATIENCE_NANOSECONDS = 50_000
+_LIFETIME_SECONDS = 1.0
+
+
+def clock_words() -> tuple[int, int]:
+    """The address of `clock_gettime`, and the id of the clock behind `time.monotonic_ns`."""
+    return _libc_address("clock_gettime"), getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
+
+
+def _libc_address(name: str) -> int:
+    return ctypes.cast(getattr(libc, name), ctypes.c_void_p).value or 0
+
+
+class _Helper(threading.Thread):
+    def __init__(self, pool: Pool, number: int) -> None:
+        super().__init__(name=f"ulna-{number}", daemon=True)
+        self._pool, self._number = pool, number
+        self.alarm = threading.Lock()
+        self.alarm.acquire()
+
+    def run(self) -> None:
+        pool = self._pool
+        while True:
+            pool.help(pool.team_address, self._number)
+            with pool.lock:
+                if pool.helpers.get(self._number) is not self:
+                    return
+                pool.awake.discard(self._number)
+                pool.ready = min(pool.ready, self._number)
+            if not self.alarm.acquire(timeout=_LIFETIME_SECONDS):
+                with pool.lock:
+                    if not self.alarm.acquire(blocking=False):
+                        del pool.helpers[self._number]
+                        return
+
+
+class Pool:
+    """`ready` is the number of threads, the caller included, that a job can count on without `wake`."""
+
+    def __init__(self, helper_image: bytes) -> None:
+        self._library = Library([helper_image])
+        self.help = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_ssize_t)(self._library.addresses[0])
+        self._team = aligned_zeros(driver.team_words(MOST_THREADS), np.uint64, 128)
+        self.team_address = address_of(self._team)
+        self.users = 0
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
+        """Also for a forked child, which has none of the threads and may have been copied in mid-job."""
+        self.lock = threading.RLock()
+        self.helpers: dict[int, _Helper] = {}
+        self.awake: set[int] = set()
+        self.ready = 1
+        self._team[:] = 0
+        self._team[[Team.CLOCK, Team.CLOCK_ID]] = clock_words()
+        self._team[[Team.YIELD, Team.PATIENCE]] = _libc_address("sched_yield"), _PATIENCE_NANOSECONDS
+
+    def wake(self, threads: int) -> None:
+        """Does not wait: helpers join the job as they arrive."""
+        with self.lock:
+            for number in range(1, threads):
+                if number not in self.awake and self._rouse(number):
+                    self.awake.add(number)
+            self.ready = max(self.ready, threads)
+
+    def _rouse(self, number: int) -> bool:
+        if number in self.helpers:
+            self.helpers[number].alarm.release()
+            return True
+        self.helpers[number] = _Helper(self, number)
+        try:
+            self.helpers[number].start()
+        except RuntimeError:  # The process may have no more threads, and the job gets done without.
+            del self.helpers[number]
+        return number in self.helpers
+
+    def leave(self) -> None:
+        """Called when a model that used the pool goes. The threads end with the last one."""
+        with self.lock:
+            self.users -= 1
+            if self.users:
+                return
+            helpers, self.helpers = self.helpers, {}
+            for number in helpers.keys() - self.awake:
+                helpers[number].alarm.release()
+            self.awake.clear()
+            self.ready = 1
+
+
+_pools: list[Pool] = []
+os.register_at_fork(after_in_child=lambda: [pool.start_afresh() for pool in _pools])
+
+
+def join_pool(helper_image: bytes) -> Pool:
+    """The process's pool. The caller must `leave` it."""
+    if not _pools:
+        _pools.append(Pool(helper_image))
+    with _pools[0].lock:
+        _pools[0].users += 1
+    return _pools[0]

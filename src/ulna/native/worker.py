@@ -1,0 +1,58 @@
+"""A compile worker: reads LLVM IR on standard input, and writes object files on standard output.
+
+LLVM aborts on some input, leaks, and holds a lock that a fork would inherit, so it never runs in the user's
+process. This file is run as a script and imports nothing of Ulna, which keeps a worker small and quick to start.
+
+Each message is a 64-bit length and that many bytes. A request is a line with the triple, processor and features,
+and then the IR. The worker exits when it has had nothing to do for a moment.
+"""
+
+import functools
+import select
+import signal
+import struct
+import sys
+from typing import Any
+
+IDLE_SECONDS = 2.0
+
+
+@functools.cache
+def _machine(target: str) -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple, cpu, features = target.split(" ")
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, reloc="pic", codemodel="small")
+
+
+def compile_request(request: str) -> bytes:
+    import llvmlite.binding as llvm
+
+    target, _, text = request.partition("\n")
+    machine = _machine(target)
+    context = llvm.create_context()  # one for each module, so that its constants are freed with it
+    with llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        module.verify()
+        # The generators unroll and vectorize by themselves, so a few passes do all that O2 would, in far less time.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+        return machine.emit_object(module)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    source, sink = sys.stdin.buffer, sys.stdout.buffer
+    while select.select([source], [], [], IDLE_SECONDS)[0] and (header := source.read(8)):
+        reply = compile_request(source.read(struct.unpack("<Q", header)[0]).decode())
+        sink.write(struct.pack("<Q", len(reply)) + reply)
+        sink.flush()
+
+
+if __name__ == "__main__":
+    main()
