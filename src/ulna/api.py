@@ -34,6 +34,10 @@ def load(
     seed: int | None = None,
     limits: Limits | None = None,
     progress: Callable[[int, int], None] | None = None,
+    custom_ops: Mapping[str, Callable[..., Any]] | None = None,
+    extra_outputs: Sequence[str] = (),
+    device: str | int | None = None,
+    half_precision: bool = False,
 ) -> Model:
     """Reads a TFLite or ONNX model, and compiles it for this processor.
 
@@ -48,6 +52,10 @@ def load(
         seed: Makes random operators repeatable.
         limits: Bounds on what the model may ask for.
         progress: Called with the number of kernels that are compiled, and their total.
+        custom_ops: Python functions by operator name. Each is called as `function(*arrays, **attributes)`.
+        extra_outputs: Names of inner tensors, which `run` then returns after the model's own outputs.
+        device: The OpenCL device, by its number or a part of its name.
+        half_precision: Lets the OpenCL backend keep float tensors in 16 bits.
 
     Raises:
         ModelError: The model is missing, damaged or invalid.
@@ -59,8 +67,9 @@ def load(
         raise InputError(f'rounding must be "even" or "away", not {rounding!r}')
     if threads is not None and not (isinstance(threads, int) and threads >= 1):
         raise InputError(f"threads must be None or at least 1, not {threads!r}")
-    request = Request(rounding, limits or Limits(), seed, checked_shapes(source.inputs, shapes or {}))
-    settings = Settings(threads or usable_cores(), optimize, request.limits, progress)
+    fixed, extra = checked_shapes(source.inputs, shapes or {}), tuple(extra_outputs)
+    request = Request(rounding, limits or Limits(), seed, fixed, {}, extra, dict(custom_ops or {}))
+    settings = Settings(threads or usable_cores(), optimize, request.limits, progress, None, device, half_precision)
     return Model(Recipe(source, request, open_backends(backends, settings), settings))
 
 

@@ -25,6 +25,8 @@ class Settings:
     Attributes:
         progress: Is told how many kernels are compiled, and of how many.
         isa: The name of the instruction set to write code for, in place of this processor's.
+        device: The OpenCL device, by its number or a part of its name.
+        half_precision: Lets a backend keep float tensors in 16 bits.
     """
 
     threads: int = 1
@@ -32,6 +34,8 @@ class Settings:
     limits: Limits = field(default_factory=Limits)
     progress: Callable[[int, int], None] | None = None
     isa: str | None = None
+    device: str | int | None = None
+    half_precision: bool = False
 
 
 class Declined(NamedTuple):

@@ -48,11 +48,10 @@ def _remove_dead_nodes(graph: Graph) -> None:
 def plan_program(recipe: Recipe, request: Request) -> Program:
     """A program that is not yet compiled. Raises `NeedsShapes` or `NeedsValues` if the request says too little."""
     graph = import_graph(recipe.source, request)
-    if recipe.settings.optimize:
-        optimize(graph, request.limits)
+    notes = optimize(graph, request.limits) if recipe.settings.optimize else []
     placements = place(graph, recipe.backends)
     check_placed(placements)
-    return Program(graph, placements, request.limits)
+    return Program(graph, placements, request.limits, notes)
 
 
 def working_memory(program: Program, sizes: Sizes) -> int:

@@ -39,9 +39,12 @@ class Stage:
 
 
 class Program:
-    """What all runs of a graph share."""
+    """What all runs of a graph share. `notes` say why the optimizer declined fusions."""
 
-    def __init__(self, graph: Graph, placements: dict[Node, Placement], limits: Limits) -> None:
+    def __init__(
+        self, graph: Graph, placements: dict[Node, Placement], limits: Limits, notes: Sequence[str] = ()
+    ) -> None:
+        self.notes = list(notes)
         self.graph = graph
         self.limits = limits
         self.sources, self.results = graph.sources, graph.results
