@@ -19,6 +19,7 @@ class Dot:
         tiles: The largest tiles that fit the registers, as (rows, vectors).
         speed: Multiply-adds per cycle and lane, roughly, for deciding what is worth threads.
         steps_per_load: Above 1, activations are loaded as vectors and multiplied by lane.
+        rows_together: Rows that one instruction serves. A tile with fewer takes as long.
     """
 
     activation: str
@@ -28,6 +29,7 @@ class Dot:
     depth: int = 1
     speed: float = 2
     steps_per_load: int = 1
+    rows_together: int = 1
 
     holds_no_sizes = True
 
@@ -38,6 +40,10 @@ class Dot:
         products = activations.to(self.sum) * weights.to(self.sum)
         for first in range(self.depth):
             sums += products.pick(range(first, products.lanes, self.depth))
+        return sums
+
+    def rearranged(self, sums: list[list[Value]]) -> list[list[Value]]:
+        """From a tile's `sums[row][vector]` to the registers that `accumulate` works on, or back again."""
         return sums
 
     def accumulate(

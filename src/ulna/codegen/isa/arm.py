@@ -1,0 +1,161 @@
+"""Arm: AArch64 with NEON, dotprod or i8mm, and 32-bit ARMv7 with NEON."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ulna.codegen.blocks import Block
+from ulna.codegen.formula import Narrowing
+from ulna.codegen.isa.base import Dot, Isa
+from ulna.codegen.kernel import Kernel
+from ulna.codegen.values import Pointer, Type, Value
+
+_SUMS = Type("i32", 4)
+_YIELD, _WHOLE_SYSTEM = 1, 15  # the operands of `hint` and `isb`
+
+
+@dataclass(frozen=True)
+class SignedDot(Dot):
+    """`sdot`: four signed bytes times four signed ones."""
+
+    def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
+        return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", _SUMS, sums, weights, activations)
+
+
+@dataclass(frozen=True)
+class MatrixMultiply(Dot):
+    """`smmla`: two rows of eight bytes times two columns, into one register that holds the 2x2 sums.
+
+    So for a pair of rows, the first row's register holds columns 0 and 1 of both, and the second's columns 2 and 3.
+    """
+
+    def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
+        zero = k.constant(0, *_SUMS)
+        low, high = (SignedDot.step(self, k, zero, a, w) for a, w in zip(_halves(activations), _halves(weights)))  # type: ignore[arg-type]
+        return sums + k.call("llvm.aarch64.neon.addp.v4i32", _SUMS, low, high)
+
+    def rearranged(self, sums: list[list[Value]]) -> list[list[Value]]:
+        pairs = zip(sums[::2], sums[1::2])
+        halves = ([0, 1, 4, 5], [2, 3, 6, 7])
+        swapped = [[a.pick(half, b) for a, b in zip(*pair)] for pair in pairs for half in halves]
+        return swapped + sums[len(swapped) :]
+
+    def accumulate(
+        self, k: Kernel, sums: list[list[Value]], rows: Sequence[Pointer], weights: Callable, steps: int
+    ) -> None:
+        for first in range(0, steps, self.steps_per_load):
+            count = min(self.steps_per_load, steps - first)
+            loaded = [self._load_steps(row + first * self.depth, count) for row in rows]
+            for step in range(count):
+                operands = self._operands(loaded, step)
+                for index, vector in enumerate(weights(first + step)):
+                    for half, columns in enumerate(_halves(vector)):
+                        for row, activations in operands[half]:
+                            arguments = sums[row][index], activations, columns
+                            sums[row][index] = k.call("llvm.aarch64.neon.smmla.v4i32.v16i8", _SUMS, *arguments)
+
+    @staticmethod
+    def _operands(loaded: list[Value], step: int) -> list[list[tuple[int, Value]]]:
+        """For each half of a vector of weights, the registers of sums that it adds to, and with which activations."""
+        pairs = [a.pick([step, step + 2], b).bits_as("i8") for a, b in zip(loaded[::2], loaded[1::2])]
+        operands = [[(2 * index + half, pair) for index, pair in enumerate(pairs)] for half in (0, 1)]
+        if len(loaded) % 2:
+            # A row by itself goes above zeros for columns 0 and 1, and below zeros for 2 and 3. Then one register
+            # collects all four, in their natural order.
+            for half, lanes in enumerate(([step, 2], [2, step])):
+                operands[half].append((len(loaded) - 1, loaded[-1].pick(lanes).bits_as("i8")))
+        return operands
+
+
+def _halves(x: Value) -> tuple[Value, Value]:
+    return x.pick(range(x.lanes // 2)), x.pick(range(x.lanes // 2, x.lanes))
+
+
+@dataclass(frozen=True)
+class Neon(Isa):
+    def extreme(self, k: Kernel, kind: str, a: Value, b: Value) -> Value:
+        return k.intrinsic(f"{kind}imum", a, b) if a.type.is_float else super().extreme(k, kind, a, b)
+
+
+@dataclass(frozen=True)
+class AArch64(Neon):
+    def narrow(self, k: Kernel, x: Value, block: Block, narrowing: Narrowing, element: str) -> Value:
+        # Converting and packing saturate, but turn NaN into 0. So only the lower bound is applied as a float.
+        x = k.intrinsic("maxnum", block.natural(x), narrowing.low.to("f32"))
+        convert = f"llvm.aarch64.neon.fcvt{'n' if narrowing.rounding == 'even' else 'a'}s.v4i32.v4f32"
+        parts = [k.call(convert, _SUMS, x.pick(range(first, first + 4))) for first in range(0, x.lanes, 4)]
+        words = k.join([k.call("llvm.aarch64.neon.sqxtn.v4i16", Type("i16", 4), part) for part in parts])
+        return (k.smaller(words, narrowing.high) + narrowing.offset).to(element)
+
+    def round_even(self, k: Kernel, x: Value) -> Value:
+        return k.intrinsic("roundeven", x)
+
+    def truncate(self, k: Kernel, x: Value) -> Value:
+        return k.intrinsic("trunc", x)
+
+    def relax(self, k: Any) -> None:
+        """Most cores treat `yield` as no instruction at all, while `isb` does pause."""
+        k.call("llvm.aarch64.isb", None, k.constant(_WHOLE_SYSTEM, "i32"))
+
+
+@dataclass(frozen=True)
+class ArmV7(Neon):
+    """It has no instruction that rounds, and divides lane by lane. Its vectors treat subnormal floats as 0."""
+
+    def narrow(self, k: Kernel, x: Value, block: Block, narrowing: Narrowing, element: str) -> Value:
+        x = k.intrinsic("minimum", k.larger(block.natural(x), narrowing.low.to("f32")), narrowing.high.to("f32"))
+        if narrowing.rounding == "even":
+            whole = (x + 1.5 * 2**23).bits_as("i32")  # The addition leaves the nearest integer in the low bits.
+        else:
+            whole = (x + k.intrinsic("copysign", 0.49999997, x)).to("i32")
+        return (whole.to("i16") + narrowing.offset).to(element)
+
+    def relax(self, k: Any) -> None:
+        k.call("llvm.arm.hint", None, k.constant(_YIELD, "i32"))
+
+
+# A tile needs a register for each sum, each row and each vector of weights.
+_TILES = ((5, 4), (6, 3), (8, 2), (10, 1))
+
+# macOS and Android keep x18 for themselves. Code is scheduled for the in-order core of each generation, since the
+# out-of-order ones beside it hardly mind.
+_NEON = AArch64(
+    "neon",
+    "aarch64-unknown-linux-gnu",
+    cpu="cortex-a53",
+    features="+reserve-x18",
+    registers=32,
+    float_dot=Dot("f32", "f32", "f32", _TILES, steps_per_load=4),
+    word_dot=Dot("i16", "i16", "i32", _TILES, speed=1, steps_per_load=4),
+)
+
+INSTRUCTION_SETS = (
+    _NEON,
+    replace(
+        _NEON,
+        name="dotprod",
+        cpu="cortex-a55",
+        features="+reserve-x18,-rcpc,-fullfp16",
+        byte_dot=SignedDot("i8", "i8", "i32", _TILES, depth=4, speed=8, steps_per_load=4),
+    ),
+    replace(
+        _NEON,
+        name="i8mm",
+        cpu="generic",
+        features="+reserve-x18,+v8.2a,+dotprod,+i8mm",
+        byte_dot=MatrixMultiply(
+            "i8", "i8", "i32", ((4, 4), (6, 2)), depth=8, speed=16, steps_per_load=2, rows_together=2
+        ),
+    ),
+    ArmV7(
+        "armv7",
+        "armv7-unknown-linux-gnueabihf",
+        cpu="generic",
+        features="+neon",
+        float_dot=Dot("f32", "f32", "f32", ((4, 2), (6, 1)), speed=1, steps_per_load=2),
+        word_dot=Dot("i16", "i16", "i32", ((4, 2), (6, 1)), speed=1, steps_per_load=4),
+        index="i32",
+    ),
+)
