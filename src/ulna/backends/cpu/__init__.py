@@ -1,15 +1,16 @@
 """The cpu backend: machine code written for one network and one processor.
 
-`lowering` turns nodes into tasks, `fusion` groups them, `layout` gives tensors their places, `schedule` emits
-kernel calls, and `tables` puts those in the form that the native driver walks.
+It adds its kernels to the common scheduler. `tiling` is the cost model, and `tables` puts the calls in the form
+that the native driver walks.
 """
 
 import os
 import platform
 
+from ulna.backends.common.lowering import lower
+from ulna.backends.common.tasks import Task, Unlowerable
 from ulna.backends.cpu.executable import CpuExecutable
-from ulna.backends.cpu.lowering import lower
-from ulna.backends.cpu.tasks import Task, Unlowerable
+from ulna.backends.cpu.lowering import lowerings_for
 from ulna.backends.protocol import Declined, Segment, Settings
 from ulna.codegen.isa import INSTRUCTION_SETS, host_isa
 from ulna.ir.graph import Node
@@ -21,12 +22,13 @@ class CpuBackend:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.isa = INSTRUCTION_SETS[settings.isa] if settings.isa else host_isa() if os.name == "posix" else None
+        self._lowerings = lowerings_for(self.isa) if self.isa else {}
 
     def lower(self, node: Node) -> Task | Declined:
         if self.isa is None:
             return Declined(f"there are no kernels for {platform.system()} on {platform.machine()}")
         try:
-            return lower(node, self.isa)
+            return lower(node, self._lowerings)
         except Unlowerable as reason:
             return Declined(str(reason))
 

@@ -1,241 +1,47 @@
-"""Turns a segment's tasks into a list of kernel calls over buffers."""
+"""The scheduler's elementwise, reduction and border calls, as kernels for a processor."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
-from numpy.typing import DTypeLike, NDArray
-
-from ulna.backends.cpu.expressions import Expr, computed_as, constant, flatten, load
-from ulna.backends.cpu.fusion import Group, fuse
-from ulna.backends.cpu.layout import Layout
-from ulna.backends.cpu.tasks import Alias, Join, Standalone, Task, Wish
-from ulna.backends.cpu.tiling import elementwise_spec
-from ulna.backends.cpu.views import Buffer, Storage, View, Widths, dtype_of, element_of
+from ulna.backends.common.expressions import Expr, Flattened, computed_as, flatten
+from ulna.backends.common.schedule import KernelCall, Schedule, Scheduler
+from ulna.backends.common.views import View, Widths
+from ulna.backends.cpu.tiling import elementwise_spec, reduction_spec
 from ulna.backends.protocol import Segment
 from ulna.codegen.isa import Isa
 from ulna.codegen.kernel import Scalar, Spec
 from ulna.codegen.kernels.border import Border
-from ulna.ir.graph import Tensor
-from ulna.ir.sizes import Shape, Size, Sizes, bounds, is_fixed, product
+from ulna.ir.sizes import Size, product
 
-
-@dataclass(eq=False)
-class KernelCall:
-    """One call. `buffers` come with offsets in bytes, and `cycles` is a rough cost. It is skipped if `results` is 0."""
-
-    spec: Spec
-    buffers: list[tuple[Buffer, Size]]
-    results: Size
-    cycles: Size
-    name: str
-    origins: tuple[str, ...]
-    bytes_moved: Size
-    multiply_adds: Size = 0
-    arithmetic: str = ""
-
-
-@dataclass(eq=False)
-class Schedule:
-    calls: list[KernelCall]
-    inputs: list[View]
-    outputs: list[View]
-    notes: list[str]
+__all__ = ["KernelCall", "Schedule", "make_schedule"]
 
 
 def make_schedule(segment: Segment, isa: Isa, fuses: bool) -> Schedule:
-    return Scheduler(segment, isa, fuses).run()
+    return _CpuScheduler(segment, isa, fuses).run()
 
 
-def _outside_view(kind: Any, tensor: Tensor) -> View:
-    return View.dense(Buffer(kind, tensor.type.nbytes, tensor.name), Storage.declared(tensor.type), tensor.shape)
-
-
-class Scheduler:
-    """Emits the tasks in order. Its public methods are what a task has to work with."""
-
+class _CpuScheduler(Scheduler):
     def __init__(self, segment: Segment, isa: Isa, fuses: bool) -> None:
-        self.isa = isa
-        self._tasks: list[Task] = segment.lowered
-        self._inputs = {tensor: _outside_view("input", tensor) for tensor in segment.inputs}
-        self._outputs = {tensor: _outside_view("output", tensor) for tensor in segment.outputs}
-        readers: dict[Tensor, list[Task]] = {tensor: [] for task in self._tasks for tensor in task.node.outputs}
-        for task in self._tasks:
-            for tensor in dict.fromkeys(task.node.inputs):
-                readers.setdefault(tensor, []).append(task)
-        stored = {tensor for tensor, tasks in readers.items() if tensor in self._outputs or not tasks or not fuses}
-        self._groups, notes = fuse(self._tasks, readers, stored)
-        self._notes = notes if fuses else []
-        self._layout = Layout(readers, self._outputs)
-        self._views = dict(self._inputs)
-        self._copies: dict[Tensor, list[View]] = {}
-        self._fills: dict[View, float] = {}
-        self._fused: dict[Tensor, Expr] = {}
-        self._shared: dict[Hashable, Any] = {}
-        self._calls: list[KernelCall] = []
-        self._current: Sequence[Task] = ()
-
-    def run(self) -> Schedule:
-        for task in self._tasks:
-            group = self._groups.get(task)
-            if group and task is not group.members[-1]:
-                continue
-            self._current = group.members if group else [task]
-            self._emit_group(group) if group else self._emit_task(task)
-            for tensor in task.node.outputs:
-                if tensor in self._outputs:
-                    self.copy(self._views[tensor], self._outputs[tensor])
-        return Schedule(self._calls, list(self._inputs.values()), list(self._outputs.values()), self._notes)
-
-    def _emit_group(self, group: Group) -> None:
-        for member in group.members:
-            result = self._fused[member.node.output] = member.expression(self)
-        self._fused.clear()
-        destination = self.home(group.members[-1].node.output)
-        if group.anchor:
-            group.anchor.emit(self, result, destination)
-        else:
-            self.store(result, destination, self.title())
-
-    def _emit_task(self, task: Task) -> None:
-        if isinstance(task, Standalone):
-            task.emit(self)
-        elif isinstance(task, Alias):
-            self._emit_alias(task)
-        elif isinstance(task, Join):
-            whole = self.home(task.node.output)
-            for tensor, origin in zip(task.node.inputs, task.origins):
-                self.copy(self.view(tensor), whole.part(origin, tensor.shape))
-            for origin, shape in task.gaps:
-                self.store(constant(task.fill, computed_as(whole.storage.element)), whole.part(origin, shape), "fill")
-
-    def _emit_alias(self, task: Alias) -> None:
-        (tensor,), output = task.node.inputs, task.node.output
-        source, home = self.view(tensor), self._layout.home(output)
-        if task.backward and (inverse := task.backward(home)) and _is_same_place(inverse, source):
-            self.assign(output, home)
-        elif view := task.forward(source):
-            self.assign(output, view)
-        elif task.backward and (inverse := task.backward(home)):
-            self.copy(source, inverse)
-            self.assign(output, home)
-        else:
-            dense = self._layout.new_home(tensor, home.storage, None)
-            self.copy(source, dense)
-            self.assign(output, task.forward(dense) or dense)
-
-    def title(self) -> str:
-        """Names the operators that are being emitted."""
-        return "+".join(task.node.op.title for task in self._current)
-
-    # Reading
-
-    def view(self, tensor: Tensor) -> View:
-        """Where a tensor lies now, under any strides and storage."""
-        if tensor not in self._views:
-            assert tensor.value is not None
-            self._views[tensor] = self.constant(tensor.value)._replace(storage=Storage.declared(tensor.type))
-        return self._views[tensor]
-
-    def expression(self, tensor: Tensor) -> Expr:
-        if tensor in self._fused:
-            return self._fused[tensor]
-        if tensor.value is not None and tensor.value.size == 1:
-            element, offset = Storage.declared(tensor.type)
-            return constant(tensor.value.ravel().view(dtype_of(element)).item() - offset, computed_as(element))
-        return load(self.view(tensor))
-
-    def read(self, tensor: Tensor, wish: Wish) -> View:
-        """A view that grants the wish, border included."""
-        source = self.view(tensor)
-        copies = self._copies.setdefault(tensor, [])
-        view = next((view for view in (source, *copies) if self._grants(view, wish)), None)
-        if view is None:
-            view = self._layout.new_home(tensor, wish.storage or source.storage, wish.border)
-            self.copy(source, view)
-            copies.append(view)
-        if wish.border is None:
-            return view
-        self._fill_border(view, self._layout.borders[view], wish.fill)
-        return view.grown(wish.border)
-
-    def _grants(self, view: View, wish: Wish) -> bool:
-        if wish.border:
-            border = self._layout.borders.get(view)
-            widths = [(a, b) for has, needs in zip(border or (), wish.border) for a, b in zip(has, needs)]
-            if border is None or any(bounds(has - needs)[0] < 0 for has, needs in widths):
-                return False
-        in_reach = view.buffer.kind == "arena" or not wish.overreads
-        return in_reach and view.has_contiguous_rows and wish.storage in (None, view.storage)
-
-    def _fill_border(self, view: View, widths: Widths, fill: float) -> None:
-        if self._fills.get(view) != fill:
-            self._fills[view] = fill
-            element, offset = view.storage
-            spec = Border(element, view.shape, widths, Scalar(fill + offset, computed_as(element)))
-            filled = view.grown(widths).nbytes - view.nbytes
-            self.call(spec, [(view.buffer, 0)], name="border", results=filled, cycles=0, moved=filled)
-
-    # Constants
-
-    def constant(self, array: NDArray) -> View:
-        return self.table(array.shape, array.dtype, lambda sizes: array)
-
-    def table(self, shape: Shape, dtype: DTypeLike, content: Callable[[Sizes], NDArray], on: Shape = ()) -> View:
-        """An array that NumPy makes ahead of time, once for each value of the free sizes in `shape` and `on`."""
-        dtype = np.dtype(dtype)
-        kind: Any = "constant" if is_fixed((*shape, *on)) else "table"
-        buffer = Buffer(kind, product(shape) * dtype.itemsize, content=lambda sizes: np.asarray(content(sizes), dtype))
-        return View.dense(buffer, Storage(element_of(dtype)), shape)
-
-    def shared(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """What `make` gives, made once for each key. The steps of an unrolled loop share their weights by it."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        return self._shared[key]
-
-    # Writing
-
-    def home(self, tensor: Tensor) -> View:
-        """The view to write a tensor to, where it lies from now on."""
-        self.assign(tensor, self._layout.home(tensor))
-        return self._views[tensor]
-
-    def assign(self, tensor: Tensor, view: View) -> None:
-        self._views[tensor] = view
-
-    def copy(self, source: View, destination: View) -> None:
-        if not _is_same_place(source, destination):
-            self.store(load(source), destination, "copy")
+        super().__init__(segment, fuses)
+        self._isa = isa
 
     def store(self, result: Expr, destination: View, name: str) -> None:
         flat = flatten(result, destination)
-        count = product(destination.shape)
-        cycles = count * flat.weight // (3 * self.isa.lanes)
-        moved = sum(view.nbytes for view in flat.views)
-        self.call(elementwise_spec(flat, self.isa), flat.buffers, name=name, results=count, cycles=cycles, moved=moved)
+        self._call_formula(elementwise_spec(flat, self._isa), flat, product(destination.shape), name)
 
-    def call(
-        self,
-        spec: Spec,
-        buffers: list[tuple[Buffer, Size]],
-        *,
-        results: Size,
-        cycles: Size,
-        moved: Size,
-        name: str = "",
-        multiply_adds: Size = 0,
-        arithmetic: str = "",
+    def reduce(
+        self, flat: Flattened, axes: Sequence[int], is_whole: bool, stashed: Sequence[int], results: Size
     ) -> None:
-        if results != 0:
-            origins = tuple(dict.fromkeys(origin for task in self._current for origin in task.node.origins))
-            details = name or self.title(), origins, moved, multiply_adds, arithmetic
-            self._calls.append(KernelCall(spec, buffers, results, cycles, *details))
+        self._call_formula(reduction_spec(flat, axes, is_whole, stashed, self._isa), flat, results)
 
+    def _call_formula(self, spec: Spec, flat: Flattened, results: Size, name: str = "") -> None:
+        cycles = product(flat.views[-1].shape) * flat.weight // (3 * self._isa.lanes)
+        moved = sum(view.nbytes for view in flat.views)
+        self.call(spec, flat.buffers, name=name, results=results, cycles=cycles, moved=moved)
 
-def _is_same_place(a: View, b: View) -> bool:
-    same_strides = all(size == 1 or x == y for size, x, y in zip(a.shape, a.strides, b.strides))
-    return a.buffer is b.buffer and a.offset == b.offset and same_strides
+    def fill_border(self, view: View, widths: Widths, fill: float) -> None:
+        element, offset = view.storage
+        spec = Border(element, view.shape, widths, Scalar(fill + offset, computed_as(element)))
+        filled = view.grown(widths).nbytes - view.nbytes
+        self.call(spec, [(view.buffer, 0)], name="border", results=filled, cycles=0, moved=filled)

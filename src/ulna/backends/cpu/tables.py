@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulna.backends.arena import ArenaPlanner
-from ulna.backends.cpu.schedule import Schedule
-from ulna.backends.cpu.views import Buffer
+from ulna.backends.common.schedule import Schedule
+from ulna.backends.common.views import Buffer
 from ulna.codegen.driver import MOST_CHUNKS, Call
 from ulna.codegen.isa import Isa
 from ulna.codegen.kernel import Kernel, Spec, split_arguments

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ulna.backends.cpu.expressions import Flattened
-from ulna.backends.cpu.views import coalesce
+from ulna.backends.common.expressions import Flattened
+from ulna.backends.common.views import coalesce
 from ulna.codegen.blocks import count_lanes
 from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import count_of

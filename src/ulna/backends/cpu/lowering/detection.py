@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from ulna.backends.cpu.expressions import apply, flatten, load, reduce
-from ulna.backends.cpu.layout import arena_view
-from ulna.backends.cpu.lowering.types import real, require_computable, scale_of
-from ulna.backends.cpu.tasks import Standalone
-from ulna.backends.cpu.tiling import reduction_spec
-from ulna.backends.cpu.views import Storage, View
+from ulna.backends.common.expressions import apply, flatten, load, reduce
+from ulna.backends.common.layout import arena_view
+from ulna.backends.common.lowering.types import real, require_computable, scale_of
+from ulna.backends.common.tasks import Standalone
+from ulna.backends.common.views import Storage, View
 from ulna.codegen.formula import Access
 from ulna.codegen.isa import Isa
 from ulna.codegen.kernel import Scalar
@@ -20,15 +19,15 @@ from ulna.ir.sizes import product
 from ulna.ops.detection import DetectionPostProcess
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.schedule import Scheduler
+    from ulna.backends.common.schedule import Scheduler
 
 
 def _lower_detection(node: Node, isa: Isa) -> Standalone:
     require_computable(*node.inputs)
-    return Standalone(node, lambda scheduler: _emit(scheduler, node))
+    return Standalone(node, lambda scheduler: _emit(scheduler, node, isa.index))
 
 
-def _emit(scheduler: Scheduler, node: Node) -> None:
+def _emit(scheduler: Scheduler, node: Node, index: str) -> None:
     op = node.op
     assert isinstance(op, DetectionPostProcess)
     encodings, scores, anchors = map(scheduler.view, node.inputs)
@@ -36,7 +35,6 @@ def _emit(scheduler: Scheduler, node: Node) -> None:
     scores = scores.part((0, 0, columns - op.classes), (batch, boxes, op.classes))
     best = scores if op.regular else _best_scores(scheduler, scores, node.inputs[1])
     outputs = [arena_view(tensor.shape, Storage("f32"), tensor.name) for tensor in node.outputs]
-    index = scheduler.isa.index
     spec = Detection(
         batch,
         boxes,
@@ -64,8 +62,7 @@ def _best_scores(scheduler: Scheduler, scores: View, tensor: Tensor) -> View:
     best = arena_view((*scores.shape[:2], 1), Storage("f32"), "best scores")
     values = load(scores) if tensor.quantization else apply("number_at_least", load(scores), -math.inf)
     flat = flatten(real(reduce("peak", values), tensor), best, scores.shape)
-    spec, count = reduction_spec(flat, [2], False, (), scheduler.isa), product(scores.shape)
-    scheduler.call(spec, flat.buffers, name="best class", results=count, cycles=count // 4, moved=scores.nbytes)
+    scheduler.reduce(flat, [2], False, (), product(best.shape))
     return best
 
 

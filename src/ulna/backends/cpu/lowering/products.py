@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.cpu.expressions import Expr, Flattened, constant, flatten
-from ulna.backends.cpu.layout import arena_view
+from ulna.backends.common.expressions import Expr, Flattened, constant, flatten
+from ulna.backends.common.layout import arena_view
+from ulna.backends.common.tasks import Anchor, Unlowerable, Wish
+from ulna.backends.common.views import Buffer, Storage, View, coalesce
 from ulna.backends.cpu.lowering.packing import pack_panels, whole_steps
 from ulna.backends.cpu.lowering.sums import Sums
-from ulna.backends.cpu.tasks import Anchor, Unlowerable, Wish
 from ulna.backends.cpu.tiling import RegisterTile, panel_group, register_tile, typical
-from ulna.backends.cpu.views import Buffer, Storage, View, coalesce
 from ulna.codegen.formula import Access
 from ulna.codegen.isa import Isa
 from ulna.codegen.kernel import count_of
@@ -26,7 +26,7 @@ from ulna.ops.products import Conv, FullyConnected, MatMul
 from ulna.ops.window import Window
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.schedule import Scheduler
+    from ulna.backends.common.schedule import Scheduler
 
 _FEW_ROWS = 8  # With no more rows than this, loading the weights takes longer than multiplying them.
 
@@ -154,7 +154,7 @@ def _grid(places: Sequence[Size], strides: list[Shape]) -> tuple[Shape, list[Sha
     return grid, merged
 
 
-class _Convolution(_Multiplying):
+class Convolution(_Multiplying):
     def __init__(self, node: Node, isa: Isa) -> None:
         weights = node.inputs[1]
         if weights.value is None:
@@ -233,4 +233,4 @@ def _with_zero_rows(scheduler: Scheduler, source: View, storage: Storage, count:
     return padded
 
 
-LOWERINGS: dict[type, Any] = {Conv: _Convolution, FullyConnected: _MatrixProduct, MatMul: _MatrixProduct}
+LOWERINGS: dict[type, Any] = {FullyConnected: _MatrixProduct, MatMul: _MatrixProduct}

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.cpu.expressions import Expr, computed_as, flatten, given, load, quantize
-from ulna.backends.cpu.layout import arena_view
+from ulna.backends.common.expressions import Expr, computed_as, flatten, given, load, quantize
+from ulna.backends.common.layout import arena_view
+from ulna.backends.common.lowering.types import require_computable, scale_of, value_range
+from ulna.backends.common.tasks import Anchor, Unlowerable, Wish
+from ulna.backends.common.views import Buffer, View
 from ulna.backends.cpu.lowering.packing import pack_panels
 from ulna.backends.cpu.lowering.products import border_of
 from ulna.backends.cpu.lowering.sums import Sums
-from ulna.backends.cpu.lowering.types import require_computable, scale_of, value_range
-from ulna.backends.cpu.tasks import Anchor, Unlowerable, Wish
 from ulna.backends.cpu.tiling import sliding_pixels
-from ulna.backends.cpu.views import Buffer, View
 from ulna.codegen.formula import Access
 from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import count_of
@@ -25,19 +25,12 @@ from ulna.codegen.values import bytes_of
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.sizes import Size, product
 from ulna.ops.pooling import AveragePool, MaxPool
-from ulna.ops.products import Conv
 from ulna.ops.window import Window
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.schedule import Scheduler
+    from ulna.backends.common.schedule import Scheduler
 
 _UNROLLED_TAPS = 12
-
-
-def is_depthwise(node: Node) -> bool:
-    assert isinstance(node.op, Conv)
-    weights = node.inputs[1]
-    return node.op.groups > 1 and weights.shape[-1] == 1 and weights.value is not None
 
 
 class _Sliding(Anchor):

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.cpu.expressions import Expr, constant, given, load, quantize
-from ulna.backends.cpu.lowering.types import require_computable, value_range
-from ulna.backends.cpu.tasks import Unlowerable
-from ulna.backends.cpu.views import Storage, dtype_of
+from ulna.backends.common.expressions import Expr, constant, given, load, quantize
+from ulna.backends.common.lowering.types import require_computable, value_range
+from ulna.backends.common.tasks import Unlowerable
+from ulna.backends.common.views import Storage, dtype_of
 from ulna.codegen.isa import Dot, Isa
 from ulna.ir.graph import Node
 from ulna.ir.quantization import Encoding, scales_of, zero_points_of
@@ -22,7 +22,7 @@ from ulna.ir.sizes import Size, bounds
 from ulna.ops.products import is_in_sum, multipliers, offsets
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.schedule import Scheduler
+    from ulna.backends.common.schedule import Scheduler
 
 
 class Sums:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from ulna.backends.cpu.expressions import Expr, centred_range
-from ulna.backends.cpu.tasks import Unlowerable
-from ulna.backends.cpu.views import element_of
-from ulna.ir.graph import Tensor
+from ulna.backends.common.expressions import Expr, centred_range
+from ulna.backends.common.tasks import Unlowerable
+from ulna.backends.common.views import element_of
+from ulna.ir.graph import Node, Tensor
 from ulna.ir.quantization import scales_of
+from ulna.ops.products import Conv
 
 _COMPUTED = {"float32", "bool", "int8", "uint8", "int16", "uint16", "int32", "int64"}
 
@@ -19,6 +20,12 @@ def require_computable(*tensors: Tensor) -> None:
             raise Unlowerable(f"there is no arithmetic on {tensor.dtype}")
         if tensor.quantization and tensor.dtype.itemsize > 2:
             raise Unlowerable(f"there is no arithmetic on quantized {tensor.dtype}")
+
+
+def is_depthwise(node: Node) -> bool:
+    assert isinstance(node.op, Conv)
+    weights = node.inputs[1]
+    return node.op.groups > 1 and weights.shape[-1] == 1 and weights.value is not None
 
 
 def value_range(tensor: Tensor) -> tuple[int, int]:

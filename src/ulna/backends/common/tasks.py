@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from ulna.backends.cpu.expressions import Expr
-from ulna.backends.cpu.views import Storage, View, Widths
+from ulna.backends.common.expressions import Expr
+from ulna.backends.common.views import Storage, View, Widths
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.sizes import Shape
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.schedule import Scheduler
+    from ulna.backends.common.schedule import Scheduler
 
 
 class Unlowerable(Exception):

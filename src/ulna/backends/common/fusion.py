@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ulna.backends.cpu.tasks import Anchor, Computed, Task
+from ulna.backends.common.tasks import Anchor, Computed, Task
 from ulna.ir.graph import Tensor
 
 _LARGEST_GROUP = 32  # bounds the size of a kernel's code

@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.cpu.expressions import Expr, constant, load, quantize
-from ulna.backends.cpu.layout import arena_view
-from ulna.backends.cpu.lowering.types import require_computable
-from ulna.backends.cpu.tasks import Indexed, Unlowerable
-from ulna.backends.cpu.views import Storage, View
-from ulna.codegen.isa import Isa
+from ulna.backends.common.expressions import Expr, constant, load, quantize
+from ulna.backends.common.layout import arena_view
+from ulna.backends.common.lowering.types import require_computable
+from ulna.backends.common.tasks import Indexed, Unlowerable
+from ulna.backends.common.views import Storage, View
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.sizes import Shape, Size, Sizes, bounds
 from ulna.ops.indexing import Gather, GatherElements, GatherND
@@ -21,7 +20,7 @@ from ulna.ops.movement import Pad
 from ulna.ops.resize import Resize
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.schedule import Scheduler
+    from ulna.backends.common.schedule import Scheduler
 
 
 def _take(x: View, shape: Shape, follows: Sequence[int | None], indices: Mapping[int, Expr]) -> Expr:
@@ -51,7 +50,7 @@ def _gathering(node: Node, axes: Sequence[int], build: Callable[[View, View], Ex
     return Indexed(node, lambda scheduler: build(scheduler.view(x), scheduler.view(indices)))
 
 
-def _lower_gather(node: Node, isa: Isa) -> Indexed:
+def _lower_gather(node: Node) -> Indexed:
     assert isinstance(node.op, Gather)
     axis, batch, shape = node.op.axis, node.op.batch_axes, node.output.shape
 
@@ -63,7 +62,7 @@ def _lower_gather(node: Node, isa: Isa) -> Indexed:
     return _gathering(node, [axis], build)
 
 
-def _lower_gather_nd(node: Node, isa: Isa) -> Indexed:
+def _lower_gather_nd(node: Node) -> Indexed:
     assert isinstance(node.op, GatherND)
     batch, shape, (*places, depth) = node.op.batch_axes, node.output.shape, node.inputs[1].shape
     axes = range(batch, batch + int(depth))
@@ -77,7 +76,7 @@ def _lower_gather_nd(node: Node, isa: Isa) -> Indexed:
     return _gathering(node, axes, build)
 
 
-def _lower_gather_elements(node: Node, isa: Isa) -> Indexed:
+def _lower_gather_elements(node: Node) -> Indexed:
     assert isinstance(node.op, GatherElements)
     axis, shape = node.op.axis, node.output.shape
     return _gathering(node, [axis], lambda x, indices: _along(x, shape, {axis: _checked(indices, x.shape[axis])}))
@@ -111,7 +110,7 @@ def lower_mirrored_pad(node: Node, op: Pad) -> Indexed:
     return Indexed(node, build)
 
 
-def _lower_resize(node: Node, isa: Isa) -> Indexed:
+def _lower_resize(node: Node) -> Indexed:
     op, (x,), shape = node.op, node.inputs, node.output.shape
     assert isinstance(op, Resize)
     if op.method == "linear":

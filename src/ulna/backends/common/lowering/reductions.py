@@ -8,18 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulna.backends.cpu.expressions import Expr, apply, clamp, constant, flatten, load, quantize, reduce, select
-from ulna.backends.cpu.lowering.types import require_computable, scale_of, value_range, wrapped
-from ulna.backends.cpu.tasks import Anchor, Unlowerable
-from ulna.backends.cpu.tiling import reduction_spec
-from ulna.backends.cpu.views import View
-from ulna.codegen.isa import Isa
+from ulna.backends.common.expressions import Expr, apply, clamp, constant, flatten, load, quantize, reduce, select
+from ulna.backends.common.lowering.types import require_computable, scale_of, value_range, wrapped
+from ulna.backends.common.tasks import Anchor, Unlowerable
+from ulna.backends.common.views import View
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.sizes import LARGEST_SIZE, Size, bounds, product
 from ulna.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.schedule import Scheduler
+    from ulna.backends.common.schedule import Scheduler
 
 
 @dataclass(eq=False)
@@ -53,13 +51,7 @@ class Reducing(Anchor):
         shape = self.node.inputs[0].shape
         flat = flatten(result, destination, shape)
         stashed = [flat.positions[x] for x in self._stashed if x in flat.positions]
-        scheduler.call(
-            reduction_spec(flat, self.axes, self.is_whole, stashed, scheduler.isa),
-            flat.buffers,
-            results=product(destination.shape),
-            cycles=product(shape) * flat.weight // (3 * scheduler.isa.lanes),
-            moved=sum(view.nbytes for view in flat.views),
-        )
+        scheduler.reduce(flat, self.axes, self.is_whole, stashed, product(destination.shape))
 
 
 def _exact_sum(x: Expr, tensor: Tensor, count: Size) -> Expr:
@@ -67,7 +59,7 @@ def _exact_sum(x: Expr, tensor: Tensor, count: Size) -> Expr:
     return reduce("sum", x if fits else x.to("i64"))
 
 
-def _lower_reduce(node: Node, isa: Isa) -> Reducing:
+def _lower_reduce(node: Node) -> Reducing:
     op, (tensor,), output = node.op, node.inputs, node.output
     assert isinstance(op, Reduce)
     require_computable(tensor, output)
@@ -96,7 +88,7 @@ def _extreme(kind: str, x: Expr, tensor: Tensor, count: Size) -> Expr:
     return clamp(reduce(kind, x), *value_range(tensor)) if may_be_empty else reduce(kind, x)
 
 
-def _lower_arg_reduce(node: Node, isa: Isa) -> Reducing:
+def _lower_arg_reduce(node: Node) -> Reducing:
     op, (tensor,) = node.op, node.inputs
     assert isinstance(op, ArgReduce)
     require_computable(tensor)
@@ -118,7 +110,7 @@ def _lower_arg_reduce(node: Node, isa: Isa) -> Reducing:
     return Reducing(node, [op.axis], build)
 
 
-def _lower_softmax(node: Node, isa: Isa) -> Reducing:
+def _lower_softmax(node: Node) -> Reducing:
     op, (tensor,) = node.op, node.inputs
     assert isinstance(op, Softmax)
     require_computable(tensor, node.output)
@@ -141,7 +133,7 @@ def _lower_softmax(node: Node, isa: Isa) -> Reducing:
     return Reducing(node, [op.axis], build, is_whole=True)
 
 
-def _lower_normalize(node: Node, isa: Isa) -> Reducing:
+def _lower_normalize(node: Node) -> Reducing:
     op, (tensor,) = node.op, node.inputs
     assert isinstance(op, Normalize)
     require_computable(tensor)

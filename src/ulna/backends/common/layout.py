@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ulna.backends.cpu.tasks import Alias, Join, Task, Wish
-from ulna.backends.cpu.views import Buffer, Storage, View, Widths
+from ulna.backends.common.tasks import Alias, Join, Task, Wish
+from ulna.backends.common.views import Buffer, Storage, View, Widths
 from ulna.codegen.values import bytes_of
 from ulna.ir.graph import Tensor
 from ulna.ir.sizes import Shape, larger, product

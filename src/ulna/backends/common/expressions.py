@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ulna.backends.cpu.views import Buffer, View
+from ulna.backends.common.views import Buffer, View
 from ulna.codegen.formula import Access, Formula, Narrowing, Step
 from ulna.codegen.kernel import Scalar
 from ulna.ir.quantization import Encoding
@@ -93,7 +93,7 @@ def reduce(kind: str, x: Expr) -> Expr:
 
 
 def computed_as(stored: str) -> str:
-    return stored if stored in ("f32", "i64", "bool") else "i32"
+    return "f32" if stored == "f16" else stored if stored in ("f32", "f64", "i64", "bool") else "i32"
 
 
 def load(view: View, offset: Expr | None = None) -> Expr:

@@ -8,18 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulna.backends.cpu.expressions import Expr, apply, clamp, computed_as, constant, load, quantize, select
-from ulna.backends.cpu.lowering.types import real, require_computable, scale_of, value_range, wrapped
-from ulna.backends.cpu.tasks import Pointwise, Unlowerable
-from ulna.backends.cpu.views import Storage, element_of
-from ulna.codegen.isa import Isa
+from ulna.backends.common.expressions import Expr, apply, clamp, computed_as, constant, load, quantize, select
+from ulna.backends.common.lowering.types import real, require_computable, scale_of, value_range, wrapped
+from ulna.backends.common.tasks import Pointwise, Unlowerable
+from ulna.backends.common.views import Storage, element_of
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.quantization import centred
 from ulna.ops.conversion import Cast, Dequantize, Quantize, Reinterpret
 from ulna.ops.elementwise import Binary, Select, Unary
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.schedule import Scheduler
+    from ulna.backends.common.schedule import Scheduler
 
 
 def _direct(*names: str) -> dict[str, Callable[..., Expr]]:
@@ -62,7 +61,7 @@ _UNARY: dict[str, Callable[..., Expr]] = {
 }
 
 
-def _lower_unary(node: Node, isa: Isa) -> Pointwise:
+def _lower_unary(node: Node) -> Pointwise:
     op, (x,) = node.op, node.inputs
     assert isinstance(op, Unary)
     require_computable(x, node.output)
@@ -149,7 +148,7 @@ def _binary_function(op: Binary, a: Tensor, b: Tensor) -> Callable[[Expr, Expr],
     return _BINARY[op.function]
 
 
-def _lower_binary(node: Node, isa: Isa) -> Pointwise:
+def _lower_binary(node: Node) -> Pointwise:
     op, (a, b), output = node.op, node.inputs, node.output
     assert isinstance(op, Binary)
     require_computable(a, b, output)
@@ -170,7 +169,7 @@ def _lower_binary(node: Node, isa: Isa) -> Pointwise:
     return Pointwise(node, build)
 
 
-def _lower_cast(node: Node, isa: Isa) -> Pointwise:
+def _lower_cast(node: Node) -> Pointwise:
     (x,), output = node.inputs, node.output
     require_computable(x, output)
     element = computed_as(element_of(output.dtype))
@@ -183,7 +182,7 @@ def _lower_cast(node: Node, isa: Isa) -> Pointwise:
     return Pointwise(node, build)
 
 
-def _lower_quantize(node: Node, isa: Isa) -> Pointwise:
+def _lower_quantize(node: Node) -> Pointwise:
     op, (x,), output = node.op, node.inputs, node.output
     assert isinstance(op, Quantize)
     require_computable(x, output)
@@ -200,12 +199,12 @@ def _lower_quantize(node: Node, isa: Isa) -> Pointwise:
     return Pointwise(node, build)
 
 
-def _lower_dequantize(node: Node, isa: Isa) -> Pointwise:
+def _lower_dequantize(node: Node) -> Pointwise:
     require_computable(node.inputs[0])
     return Pointwise(node, lambda scheduler, value: real(value, node.inputs[0]))
 
 
-def _lower_reinterpret(node: Node, isa: Isa) -> Pointwise:
+def _lower_reinterpret(node: Node) -> Pointwise:
     require_computable(node.inputs[0], node.output)
     shift = Storage.declared(node.inputs[0].type).offset - Storage.declared(node.output.type).offset
     return Pointwise(node, lambda scheduler, value: value + shift)
@@ -214,7 +213,7 @@ def _lower_reinterpret(node: Node, isa: Isa) -> Pointwise:
 LOWERINGS: dict[type, Any] = {
     Unary: _lower_unary,
     Binary: _lower_binary,
-    Select: lambda node, isa: Pointwise(node, lambda scheduler, *terms: select(*terms)),
+    Select: lambda node: Pointwise(node, lambda scheduler, *terms: select(*terms)),
     Cast: _lower_cast,
     Quantize: _lower_quantize,
     Dequantize: _lower_dequantize,

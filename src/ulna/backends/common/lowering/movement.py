@@ -7,43 +7,42 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulna.backends.cpu.lowering.indexing import lower_mirrored_pad
-from ulna.backends.cpu.tasks import Alias, Join, Standalone, Task
-from ulna.backends.cpu.views import Storage, dtype_of
-from ulna.codegen.isa import Isa
+from ulna.backends.common.lowering.indexing import lower_mirrored_pad
+from ulna.backends.common.tasks import Alias, Join, Standalone, Task
+from ulna.backends.common.views import Storage, dtype_of
 from ulna.ir.graph import Node
 from ulna.ir.sizes import Shape
 from ulna.ops.movement import Broadcast, Concat, Pad, Reshape, Slice, Transpose
 from ulna.ops.shapes import Iota, SizeValues
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.schedule import Scheduler
+    from ulna.backends.common.schedule import Scheduler
 
 
-def _lower_reshape(node: Node, isa: Isa) -> Alias:
+def _lower_reshape(node: Node) -> Alias:
     return Alias(node, lambda x: x.reshaped(node.output.shape), lambda y: y.reshaped(node.inputs[0].shape))
 
 
-def _lower_transpose(node: Node, isa: Isa) -> Alias:
+def _lower_transpose(node: Node) -> Alias:
     assert isinstance(node.op, Transpose)
     order = node.op.permutation
     return Alias(node, lambda x: x.transposed(order), lambda y: y.transposed(map(order.index, range(len(order)))))
 
 
-def _lower_slice(node: Node, isa: Isa) -> Alias:
+def _lower_slice(node: Node) -> Alias:
     op = node.op
     assert isinstance(op, Slice)
     return Alias(node, lambda x: x.part(op.starts, op.sizes, op.steps))
 
 
-def _lower_concat(node: Node, isa: Isa) -> Join:
+def _lower_concat(node: Node) -> Join:
     assert isinstance(node.op, Concat)
     axis, rank = node.op.axis, node.output.rank
     starts = itertools.accumulate((tensor.shape[axis] for tensor in node.inputs[:-1]), initial=0)
     return Join(node, [tuple(start if other == axis else 0 for other in range(rank)) for start in starts])
 
 
-def _lower_pad(node: Node, isa: Isa) -> Task:
+def _lower_pad(node: Node) -> Task:
     op, (x,), whole = node.op, node.inputs, node.output.shape
     assert isinstance(op, Pad)
     if op.mode != "constant":
@@ -59,7 +58,7 @@ def _lower_pad(node: Node, isa: Isa) -> Task:
     return Join(node, [origin], gaps, fill)
 
 
-def _lower_from_sizes(node: Node, isa: Isa) -> Standalone:
+def _lower_from_sizes(node: Node) -> Standalone:
     """What depends on nothing but free sizes is made with the memory plan, and not on each run."""
     output, depends_on = node.output, getattr(node.op, "values", ())
 
@@ -74,7 +73,7 @@ LOWERINGS: dict[type, Any] = {
     Reshape: _lower_reshape,
     Transpose: _lower_transpose,
     Slice: _lower_slice,
-    Broadcast: lambda node, isa: Alias(node, lambda x: x.broadcast(node.output.shape)),
+    Broadcast: lambda node: Alias(node, lambda x: x.broadcast(node.output.shape)),
     Concat: _lower_concat,
     Pad: _lower_pad,
     SizeValues: _lower_from_sizes,

@@ -1,0 +1,30 @@
+"""From nodes to tasks, one module to a family of operators."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from ulna.backends.common.lowering import indexing, movement, pointwise, reductions
+from ulna.backends.common.tasks import Standalone, Task, Unlowerable
+from ulna.ir.graph import Node
+from ulna.ops.products import Conv, FullyConnected, MatMul
+
+_SHARED = {**pointwise.LOWERINGS, **movement.LOWERINGS, **indexing.LOWERINGS, **reductions.LOWERINGS}
+
+
+def lower(node: Node, own: Mapping[type, Callable[[Node], Task]]) -> Task:
+    """`own` has the backend's own lowerings. Raises `Unlowerable` with the reason if there is no kernel."""
+    lowering = own.get(type(node.op)) or _SHARED.get(type(node.op))
+    if lowering is None:
+        raise Unlowerable(f"there is no kernel for {node.op.title}")
+    is_weighted = isinstance(node.op, Conv | FullyConnected | MatMul)
+    for tensor in (*node.inputs, *node.outputs):
+        if tensor.type.is_per_axis and not (is_weighted and tensor.value is not None):
+            raise Unlowerable("only constant weights may have a scale for each channel")
+        if tensor.dtype.itemsize > 8:
+            raise Unlowerable(f"there is no kernel for {tensor.dtype}")
+    if all(0 in tensor.shape for tensor in node.outputs):
+        return Standalone(node, lambda scheduler: [scheduler.home(tensor) for tensor in node.outputs])
+    if any(0 in tensor.shape for tensor in node.inputs) and type(node.op) not in movement.LOWERINGS:
+        raise Unlowerable("an input is empty")
+    return lowering(node)

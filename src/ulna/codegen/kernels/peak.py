@@ -1,0 +1,61 @@
+"""Kernels that compute nothing of use, as quickly as the processor can. Timing them gives its limits.
+
+Each tile is one repetition, so the caller decides how long they run.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ulna.codegen.isa import Dot
+from ulna.codegen.kernel import Kernel, Spec
+from ulna.codegen.values import Pointer, Value
+
+PEAK_STEPS = 96  # few enough for the operands to stay in the first cache
+_UNROLLED = 4
+
+
+@dataclass(frozen=True)
+class Peak(Spec):
+    """Takes `PEAK_STEPS` steps of a dot over a full register tile. Buffers: activations, weights and sums."""
+
+    dot: Dot
+    tile: tuple[int, int]
+
+    def generate(self, k: Kernel) -> None:
+        dot, (height, vectors) = self.dot, self.tile
+        x, weights, results = k.buffer(dot.activation), k.buffer(dot.weight), k.buffer(dot.sum)
+        lanes = k.isa.lanes_of(dot)
+        width = lanes * dot.depth
+        totals = [[k.variable(k.constant(0, dot.sum, lanes)) for _ in range(vectors)] for _ in range(height)]
+        for _ in k.tiles([1]):
+            for first in k.loop(0, PEAK_STEPS, _UNROLLED):
+                panel = weights + first * (vectors * width)
+
+                def load(step: int, panel: Pointer = panel) -> list[Value]:
+                    return [(panel + (step * vectors + vector) * width).load(width) for vector in range(vectors)]
+
+                start = x + first * dot.depth
+                rows = [start + row * PEAK_STEPS * dot.depth for row in range(height)]
+                sums = [[total.value for total in row] for row in totals]
+                dot.accumulate(k, sums, rows, load, _UNROLLED)
+                for row, values in zip(totals, sums):
+                    for total, value in zip(row, values):
+                        total.value = value
+        for index, total in enumerate(total for row in totals for total in row):
+            (results + index * lanes).store(total.value)
+
+
+@dataclass(frozen=True)
+class Sweep(Spec):
+    """Reads `size` bytes, a multiple of four vectors. Buffers: the data and its sum."""
+
+    size: int
+
+    def generate(self, k: Kernel) -> None:
+        data, result, lanes = k.buffer("i32"), k.buffer("i32"), 4 * k.isa.lanes
+        total = k.variable(k.constant(0, "i32", lanes))
+        for _ in k.tiles([1]):
+            for index in k.loop(0, self.size // 4, lanes):
+                total.value += (data + index).load(lanes)
+        result.store(total.value)
