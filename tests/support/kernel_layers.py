@@ -1,0 +1,174 @@
+"""Kernel cases with weights or windows: convolutions, matrix products and pooling."""
+
+import math
+
+import numpy as np
+
+from tests.support.kernel_drafts import EXACT, REAL_KINDS, SUMS, WIDTHS
+from ulna.ir.quantization import Encoding, Quantization, centred, scales_of
+from ulna.ops.conversion import Dequantize
+from ulna.ops.elementwise import Binary, Unary
+from ulna.ops.movement import Concat, Pad, Slice, Transpose
+from ulna.ops.pooling import AveragePool, MaxPool
+from ulna.ops.products import Conv, FullyConnected, MatMul
+from ulna.ops.window import Window
+
+
+def _weights(d, x, shape):
+    """Constant weights for `x`. They may be small, so that pairs of products fit 16 bits, or as large as can be."""
+    if x.type.is_float and d.chance(0.8):
+        return d.constant(d.array(shape, "float32") / math.sqrt(math.prod(shape[1:])), "float32")
+    dtype = "uint8" if x.dtype == np.uint8 and d.chance(0.7) else "int8"
+    middle, style = 128 * (dtype == "uint8"), d.choice(["random", "random", "small", "bell", "extreme"])
+    zero = middle + (d.choice([0, -128, 127, d.between(-40, 40)]) if dtype == "uint8" or d.chance(0.15) else 0)
+    values = d.array(shape, dtype, style)
+    if style in ("small", "bell"):
+        offsets = d.rng.integers(-64, 65, shape) if style == "small" else np.rint(d.rng.normal(0, 30, shape))
+        values = np.clip(zero + offsets, middle - 128, middle + 127).astype(dtype)
+    spread = math.sqrt(np.square(values.astype(float) - zero).sum() / shape[0]) + 1
+    is_per_axis = dtype == "int8" and d.chance(0.7)
+    scales = d.rng.uniform(0.5, 1.5, shape[0]) / spread if is_per_axis else 2.0 ** -round(math.log2(spread))
+    return d.constant(values, quantization=Quantization(scales, zero, 0))
+
+
+def _biases(d, x, weights):
+    count = weights.shape[0]
+    if d.chance(0.2):
+        return []
+    if x.type.is_float:
+        return [d.constant(d.array(count, "float32"))]
+    if d.chance(0.15):
+        return [d.constant(d.rng.integers(-1000, 1000, count), "int32", Quantization(1e-3))]
+    # The bias takes the mean off the sums, or else lopsided operands would leave only saturated results.
+    limits = np.iinfo(x.dtype)
+    mean = (limits.min + limits.max) / 2 - x.quantization.zero_point
+    sums = centred(weights.value, weights.quantization).reshape(count, -1).sum(1) * mean
+    steps = d.rng.normal(0, 0.5, count) / (x.quantization.scale * scales_of(weights.quantization))
+    return [d.constant(np.clip(steps - sums, -(2**31), 2**31 - 1), "int32")]
+
+
+def _activated(d, y):
+    if d.chance(0.5):
+        return y
+    function, *parameters = d.choice([("clamp", 0.0, 6.0), ("clamp", 0.0, math.inf), ("hard_swish",), ("tanh",)])
+    return d.add(Unary(function, tuple(parameters), y.type.encoding(d.rounding) if d.chance(0.7) else d.encoding(y)), y)
+
+
+def _convolved(d, x, window, outputs, groups=1):
+    weights = _weights(d, x, (outputs, *window.kernel, x.shape[-1] // groups))
+    return _activated(d, d.add(Conv(window, groups, d.encoding(x, 2)), x, weights, *_biases(d, x, weights)))
+
+
+def _windowed_input(d, kind, channels, kernels, axes=None, style="extreme"):
+    """An input, and a window that fits it."""
+    axes = axes or d.choice([1, 2, 2, 2, 2, 3])
+    kernel = [d.choice(kernels if axes < 3 else [1, 2, 3]) for _ in range(axes)]
+    strides, dilations = ([d.choice(options) for _ in kernel] for options in ([1, 1, 2, 2, 3], [1, 1, 1, 2, 3]))
+    if d.chance(0.5):
+        kernel, strides, dilations = ([each[0]] * axes for each in (kernel, strides, dilations))
+    window = Window.valid(tuple(kernel), tuple(strides), tuple(dilations))
+    mode = d.choice(["same", "same", "valid", "explicit"])
+    least = [1 if mode == "same" else span for span in window.spans]
+    space = [d.size(n + d.between(0, 17 if axis == axes - 1 else 7), n) for axis, n in enumerate(least)]
+    x = d.real((d.size(d.between(1, 2)) if axes < 3 else 1, *space, channels), kind, style)
+    if mode == "explicit":
+        padding = tuple((d.between(0, span), d.between(0, span)) for span in window.spans)
+        return x, Window(window.kernel, window.strides, window.dilations, padding)
+    return x, window.same(x.shape[1:-1], d.chance(0.2)) if mode == "same" else window
+
+
+def convolution(d):
+    groups = d.choice([1, 1, 1, 1, 2, 3])
+    x, window = _windowed_input(d, d.turn(REAL_KINDS), groups * d.choice([1, 2, 3, 3, 4, 5, 8, 9, 17]), [1, 2, 3, 3, 5])
+    d.output(_convolved(d, x, window, groups * d.choice(WIDTHS), groups), SUMS)
+
+
+def wide_convolution(d):
+    """3x3 layers that are wide enough for transforms such as Winograd's."""
+    space = [d.size(d.between(3, 20), 3), d.size(d.between(3, 20), 3)]
+    channels = d.choice([16, 24, 32, 33, 64, 72, 128])
+    x = d.real((d.between(1, 2), *space, channels), d.turn(["float32", "int8", "float32", "uint8"]), "extreme")
+    window = Window.valid((3, 3))
+    window = window.same(x.shape[1:-1]) if d.chance(0.7) else window
+    d.output(_convolved(d, x, window, d.choice([16, 32, 35, 64, 70, 128])), SUMS)
+
+
+def depthwise(d):
+    channels = d.choice(WIDTHS[1:])
+    x, window = _windowed_input(d, d.turn(REAL_KINDS), channels, [1, 2, 3, 3, 3, 3, 4, 5, 5, 7, 15])
+    d.output(_convolved(d, x, window, channels * d.choice([1, 1, 1, 1, 2, 3, 8]), channels), SUMS)
+
+
+def layer_chain(d):
+    """Layers that hand each other borders, storage and views, as in a mobile network."""
+    shape = (1, d.size(d.between(4, 16)), d.size(d.between(4, 24)), d.choice([1, 3, 4, 8]))
+    x = d.real(shape, d.turn(REAL_KINDS), "extreme")
+
+    def layer(x, side, outputs, stride=1, groups=1):
+        window = Window.valid((side, side), (stride, stride))
+        if side > 1 and d.chance(0.2):
+            x = d.add(Pad(((0, 0), (side // 2,) * 2, (side // 2,) * 2, (0, 0))), x)
+            return _convolved(d, x, window, outputs, groups)
+        return _convolved(d, x, window.same(x.shape[1:-1]), outputs, groups)
+
+    x = layer(x, 3, d.choice([4, 8, 8, 16, 19]), d.between(1, 2))
+    wide = layer(x, 1, d.choice([4, 8, 16, 24, 33])) if d.chance(0.6) else x
+    y = layer(layer(wide, d.choice([3, 3, 5]), wide.shape[-1], groups=wide.shape[-1]), 1, x.shape[-1])
+    y = d.add(Binary("add", x.type.encoding(d.rounding)), x, y)
+    if d.chance(0.5):
+        y = d.add(Concat(3), y, d.add(MaxPool(Window.valid((3, 3)).same(x.shape[1:-1])), x))
+    y = layer(y, 3, y.shape[-1], 2, y.shape[-1])
+    d.output(d.add(Dequantize(), y) if y.quantization and d.chance(0.3) else y, EXACT if y.quantization else SUMS)
+
+
+def fully_connected(d):
+    rows = [d.size(d.choice([1, 1, 2, *range(3, 15), 37]))] if d.chance(0.8) else [2, d.size(3)][: d.choice([0, 2])]
+    x = d.real((*rows, d.choice([*WIDTHS, 130, 257, 1000])), d.turn(REAL_KINDS), "extreme")
+    weights = _weights(d, x, (WIDTHS[d.seed * 7 % len(WIDTHS)], x.shape[-1]))
+    output = d.encoding(x, 2) if d.chance(0.85) else None
+    d.output(_activated(d, d.add(FullyConnected(output), x, weights, *_biases(d, x, weights))), SUMS)
+
+
+def long_sums(d):
+    """Sums of extreme products, which overflow 16 bits at once and may overflow 32."""
+    kind = d.turn(["uint8", "int8", "int16", "uint8"])
+    depth, limits = d.choice([600, 33_100, 70_001]), np.iinfo(kind)
+    quantization = Quantization(1, d.choice([limits.min, limits.max]))
+    x = d.given((d.size(2), depth), kind, quantization, lambda shape, _: d.array(shape, kind, "extreme"))
+    values = np.stack([d.array(depth, kind, "extreme") for _ in range(5)])
+    weights = d.constant(values, quantization=Quantization(1, d.choice([limits.min, limits.max, 0])))
+    bias = d.constant(d.array(5, "int32", "special"))
+    output = Encoding(kind, Quantization(depth * 2.0**limits.bits * 2, limits.max // 2), d.rounding)
+    d.output(d.add(FullyConnected(output), x, weights, bias))
+    d.output(d.add(FullyConnected(), x, weights, bias))
+
+
+def computed_product(d):
+    """Batched products whose weights are inputs, also transposed, sliced or plain integers."""
+    kind = d.turn([*REAL_KINDS, "plain"])
+    rows, depth, columns = (d.size(d.choice(WIDTHS[:26])) for _ in range(3))
+    batches = d.choice([((), ()), ((2,), (2,)), ((2, 3), (2, 3)), ((2, 1), (3,)), ((3,), ()), ((), (2,))])
+    is_transposed = d.chance(0.4)
+    shapes = (*batches[0], rows, depth), (*batches[1], *((columns, depth) if is_transposed else (depth, columns)))
+    if kind == "plain":
+        a, b = (d.given(shape, d.choice(["uint8", "int8"]), style="extreme") for shape in shapes)
+    else:
+        a, b = (d.real(shape, kind, "extreme") for shape in shapes)
+    if is_transposed and b.rank == 2:
+        d.output(d.add(FullyConnected(d.encoding(a, 16)), a, b), SUMS)
+    if is_transposed:
+        b = d.add(Transpose((*range(b.rank - 2), b.rank - 1, b.rank - 2)), b)
+    if d.chance(0.25):
+        a = d.add(Slice((*[0] * (a.rank - 1), a.shape[-1] - 1), a.shape, (*[1] * (a.rank - 1), -1)), a)
+    d.output(d.add(MatMul(d.encoding(a, 16)), a, b), SUMS)
+
+
+def pooling(d):
+    kind = d.turn(REAL_KINDS)
+    is_special = d.chance(0.5)
+    style = "special" if is_special else "extreme"
+    x, window = _windowed_input(d, kind, d.choice(WIDTHS), [1, 2, 2, 3, 3, 5, 14], style=style)
+    d.output(d.add(MaxPool(window), x))
+    if x.quantization or not is_special:
+        output = x.type.encoding(d.rounding) if d.chance(0.5) else d.encoding(x)
+        d.output(d.add(AveragePool(window, window.padding if d.chance(0.3) else (), output), x), SUMS)
