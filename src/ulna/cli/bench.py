@@ -10,11 +10,11 @@ from typing import Any
 import click
 import numpy as np
 
-from ulna.batch.feeds import Preprocessing, read_feed, sample_inputs
+from ulna.batch.feeds import Preprocessing
 from ulna.cli import options
 from ulna.cli.options import Loader
 from ulna.cli.terminal import print_json, say, table
-from ulna.errors import InputError
+from ulna.explain.units import duration
 from ulna.native.cores import usable_cores
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
@@ -47,12 +47,8 @@ def command(
     start = time.perf_counter()
     model = loader.load()
     load_seconds = time.perf_counter() - start
-    arrays = read_feed(model, given, preprocessing).arrays if given else sample_inputs(model)
-    try:
+    with options.given_or_random(model, given, preprocessing) as arrays:
         (first,) = _times(lambda: model.run(arrays), 1, 0)
-    except InputError as error:
-        advice = "" if given else "\nThese inputs were made up. Choose their sizes with --shape, or give real ones."
-        raise InputError(f"{error}{advice}") from None
     _times(lambda: model.run(arrays), 0, _WARM_UP_SECONDS if first < _WARM_UP_SECONDS else 0)
     times = _times(lambda: model.run(arrays), runs or _LEAST_RUNS, 0 if runs else seconds)
     latency = dict(zip(_PERCENTILES, np.percentile(times, list(_PERCENTILES.values())).tolist()))
@@ -85,16 +81,12 @@ def _print_report(report: dict[str, Any]) -> None:
         ("Backends", ", ".join(report["backends"])),
         ("Threads", report["threads"]),
         *(("Input", f"{name} {shape}") for name, shape in report["shapes"].items()),
-        ("Load", _duration(report["load_ms"])),
-        ("First run", _duration(report["first_run_ms"])),
+        ("Load", duration(report["load_ms"] / 1000)),
+        ("First run", duration(report["first_run_ms"] / 1000)),
         ("Later runs", f"{report['runs']:,}, at {report['runs_per_second']:,.1f} a second"),
     ]
     table(["", ""], rows)
     say()
-    table([f">{name}" for name in report["latency_ms"]], [list(map(_duration, report["latency_ms"].values()))])
-
-
-def _duration(milliseconds: float) -> str:
-    if milliseconds >= 999.5:
-        return f"{milliseconds / 1000:.2f} s"
-    return f"{milliseconds:.3g} ms" if milliseconds >= 0.1 else f"{1000 * milliseconds:.3g} us"
+    table(
+        [f">{name}" for name in report["latency_ms"]], [[duration(ms / 1000) for ms in report["latency_ms"].values()]]
+    )

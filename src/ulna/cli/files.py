@@ -80,3 +80,8 @@ def save_arrays(path: Path, arrays: Mapping[str, NDArray]) -> None:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)
+
+
+def save_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -11,8 +11,9 @@ import click
 
 from ulna.cli import options
 from ulna.cli.options import Loader
-from ulna.cli.terminal import heading, in_bytes, print_json, say, table, with_prefix
+from ulna.cli.terminal import heading, print_json, say, table
 from ulna.explain.summary import RUNTIME, NodeSummary, Summary, summarize
+from ulna.explain.units import in_bytes, with_prefix
 from ulna.importers.source import TensorInfo
 
 _LONGEST_VALUE = 100

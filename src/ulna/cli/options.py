@@ -6,15 +6,17 @@ import dataclasses
 import functools
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import click
+from numpy.typing import NDArray
 
 from ulna.api import Model, checked_shapes, load
 from ulna.backends.protocol import Settings
-from ulna.batch.feeds import InputFile, Preprocessing
+from ulna.batch.feeds import InputFile, Preprocessing, read_feed, sample_inputs
 from ulna.cli.terminal import progress_bar
 from ulna.errors import InputError
 from ulna.importers.files import ModelFile, open_model, read_model
@@ -206,3 +208,13 @@ def split_input(argument: str) -> tuple[Path, str | None]:
 
 def read_inputs(arguments: Sequence[str]) -> list[InputFile]:
     return [InputFile.read(*split_input(argument)) for argument in arguments]
+
+
+@contextmanager
+def given_or_random(model: Model, given: Sequence[InputFile], how: Preprocessing) -> Iterator[dict[str, NDArray]]:
+    """The inputs in the files, or else random ones. If those fail within the block, the error says what to do."""
+    try:
+        yield read_feed(model, given, how).arrays if given else sample_inputs(model)
+    except InputError as error:
+        advice = "" if given else "\nThese inputs were made up. Choose their sizes with --shape, or give real ones."
+        raise InputError(f"{error}{advice}") from None

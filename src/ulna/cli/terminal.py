@@ -11,6 +11,7 @@ from typing import Any
 
 import click
 
+from ulna.explain.units import in_bytes as in_bytes
 from ulna.text import inert
 
 _QUIET_SECONDS = 0.3
@@ -46,19 +47,6 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 def print_json(value: Any) -> None:
     click.echo(json.dumps(value, indent=2, default=str))
-
-
-def in_bytes(count: int) -> str:
-    return f"{count} bytes" if count < 1000 else f"{with_prefix(count)}B"
-
-
-def with_prefix(count: float) -> str:
-    """Such as "1.23 G"."""
-    for prefix in ("", "k", "M", "G", "T"):
-        if count < 999.5 or prefix == "T":
-            break
-        count /= 1000
-    return f"{count:.3g} {prefix}".rstrip()
 
 
 @contextmanager

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from numpy.typing import NDArray
+
 from ulna.api import described
 from ulna.backends.protocol import Outline
 from ulna.errors import ModelError, UnsupportedError
 from ulna.importers.source import Request, TensorInfo
-from ulna.ir.graph import Graph
+from ulna.ir.graph import Graph, Node
 from ulna.ir.limits import check_limit
 from ulna.ir.printer import format_graph
 from ulna.ir.sizes import GuardFailed, NeedsShapes, Sizes
@@ -19,6 +21,7 @@ from ulna.passes import optimize
 from ulna.runtime.placement import Placement, place
 from ulna.runtime.prepare import Recipe, import_graph, working_memory
 from ulna.runtime.program import Program
+from ulna.runtime.variants import Variant, Variants
 from ulna.vision.preprocess import example_shape
 
 RUNTIME = "runtime"
@@ -125,11 +128,14 @@ def _source_shapes(graph: Graph, shapes: dict[str, tuple[int, ...]]) -> list[tup
     return [*(shapes[name] for name in graph.inputs), *(state.initial.shape for state in graph.state)]
 
 
+def _backend_of(placement: Placement) -> str | None:
+    return placement.backend.name if placement.backend else None if placement.is_refused else RUNTIME
+
+
 def _node_summary(placement: Placement) -> NodeSummary:
     node = placement.node
-    backend = placement.backend.name if placement.backend else None if placement.is_refused else RUNTIME
     outputs = [f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" for tensor in node.outputs]
-    return NodeSummary(node.op.title, node.origins, outputs, backend, placement.declined)
+    return NodeSummary(node.op.title, node.origins, outputs, _backend_of(placement), placement.declined)
 
 
 def _add_figures(summary: Summary, program: Program, sizes: Sizes) -> None:
@@ -158,3 +164,32 @@ def _outlines(program: Program, sizes: Sizes, notes: list[str]) -> Iterator[Outl
             return
         if stage.executable:
             yield stage.executable.outline(sizes)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a loaded model does for certain inputs. `backends` names each node's, and `notes` are declined fusions."""
+
+    graph: Graph
+    backends: dict[Node, str]
+    outlines: list[Outline]
+    notes: list[str]
+
+
+def plan_for(variants: Variants, inputs: list[NDArray]) -> Plan:
+    """For inputs that the model has already run on."""
+    try:
+        variant = variants.general or variants.select(inputs, by_shape=False)
+        return _plan(variant, inputs, variants.recipe)
+    except GuardFailed:
+        return _plan(variants.select(inputs, by_shape=True), inputs, variants.recipe)
+
+
+def _plan(variant: Variant, inputs: list[NDArray], recipe: Recipe) -> Plan:
+    program = variant.program
+    sizes = program.sizes_for([array.shape for array in inputs + variant.initial_state])
+    notes = list(getattr(program, "notes", []))
+    outlines = list(_outlines(program, sizes, notes))
+    notes += [note for outline in outlines for note in outline.notes]
+    backends = {node: _backend_of(one) or "" for node, one in place(program.graph, recipe.backends).items()}
+    return Plan(program.graph, backends, outlines, list(dict.fromkeys(notes)))
