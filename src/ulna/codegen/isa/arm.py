@@ -157,5 +157,6 @@ INSTRUCTION_SETS = (
         float_dot=Dot("f32", "f32", "f32", ((4, 2), (6, 1)), speed=1, steps_per_load=2),
         word_dot=Dot("i16", "i16", "i32", ((4, 2), (6, 1)), speed=1, steps_per_load=4),
         index="i32",
+        flushes_subnormals=True,
     ),
 )

@@ -78,6 +78,7 @@ class Isa:
         word_dot: For 16-bit integers. Without a `byte_dot`, 8-bit activations are stored widened for it.
         byte_dot: For 8-bit integers.
         index: The integer type with the size of a pointer.
+        flushes_subnormals: Whether vectors of floats treat what is below 1.2e-38 as 0.
     """
 
     name: str
@@ -90,6 +91,7 @@ class Isa:
     word_dot: Dot = Dot("i16", "i16", "i32", ((4, 2),), speed=1)
     byte_dot: Dot | None = None
     index: str = "i64"
+    flushes_subnormals: bool = False
 
     @property
     def long_dot(self) -> Dot:

@@ -1,0 +1,96 @@
+"""From a model to a program that native code can run by itself, or to the reasons why there is none."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ulna.backends.cpu import CpuBackend
+from ulna.backends.protocol import Settings
+from ulna.codegen.isa import Isa
+from ulna.errors import InputError, ModelError, UnsupportedError
+from ulna.importers.source import Request, Source
+from ulna.ir.graph import Graph
+from ulna.ir.limits import check_limit
+from ulna.ir.quantization import scales_of
+from ulna.ir.sizes import NeedsShapes, is_fixed
+from ulna.ops.emitter import NeedsValues
+from ulna.passes import optimize
+from ulna.runtime.placement import Placement, place
+from ulna.runtime.prepare import Recipe, check_supported, import_graph, working_memory
+from ulna.runtime.program import Program
+
+# Between these, neither a scale nor its product or quotient with another is a subnormal float, or lifts one to a step.
+_ORDINARY_SCALES = 2.0**-60, 2.0**60
+_FIXING = "choose its sizes with --shape NAME=1,3,224,224, or with shapes={name: shape}"
+
+
+def plan_export(source: Source, request: Request, isa: Isa, optimizes: bool) -> tuple[Program, Isa]:
+    """The program, and the instruction set to compile it for."""
+    settings = Settings(optimize=optimizes, limits=request.limits, isa=isa.name)
+    backends = [CpuBackend(settings)]
+    check_supported(Recipe(source, request, backends, settings))
+    defaults = _default_shapes(source, request)
+    request = replace(request, shapes={**request.shapes, **defaults})
+    try:
+        graph = import_graph(source, request)
+        if optimizes:
+            optimize(graph, request.limits)
+    except ModelError as error:
+        if not defaults:
+            raise
+        raise InputError(f"the model cannot run with the shapes {defaults}: {error}; {_FIXING}") from None
+    except NeedsValues as need:
+        raise UnsupportedError(f"cannot export a model whose shapes depend on the values of {need}") from None
+    except NeedsShapes as need:
+        raise UnsupportedError(f"cannot export a model whose structure depends on computed data ({need})") from None
+    placements = place(graph, backends)
+    if lines := dict.fromkeys(line for placement in placements.values() for line in _obstacles(placement)):
+        raise UnsupportedError("\n  ".join(["cannot export the model, since these nodes are not native:", *lines]))
+    program = Program(graph, placements, request.limits, [])
+    check_limit(request.limits, "memory", working_memory(program, program.no_sizes), "the working memory in bytes")
+    if isa.flushes_subnormals and _has_extreme_scale(graph):
+        isa = replace(isa, features="-neon")
+    return program, isa
+
+
+def _default_shapes(source: Source, request: Request) -> dict[str, tuple[int, ...]]:
+    """For inputs that are still free, the sizes that the file stores."""
+    shapes = {}
+    for info in source.inputs:
+        if info.name in request.shapes:
+            continue
+        if info.shape is None:
+            raise InputError(f"the model does not give the rank of {info.name!r}; {_FIXING}")
+        if any(isinstance(size, str) for size in info.shape):
+            shapes[info.name] = info.default_shape or tuple(1 if isinstance(n, str) else n for n in info.shape)
+        if any(isinstance(size, str) for size in info.shape[1:]):  # A batch of one surprises nobody.
+            warnings.warn(
+                f"{info.name!r} is {info}, and is exported as {list(shapes[info.name])}; {_FIXING}", stacklevel=4
+            )
+    return shapes
+
+
+def _obstacles(placement: Placement) -> Iterator[str]:
+    node = placement.node
+    title = f"{node} on {', '.join(map(str, node.input_types))}"
+    if placement.is_refused:
+        yield f"{title}: {'; '.join(placement.declined.values())}"
+    elif node.op.measured:
+        yield f"{title}: a shape depends on the data"
+    elif not all(is_fixed(tensor.shape) for subgraph in node.op.subgraphs for tensor in subgraph.sources):
+        yield f"{title}: a shape may change while it runs"
+
+
+def _has_extreme_scale(graph: Graph) -> bool:
+    low, high = _ORDINARY_SCALES
+    for node in graph.walk():
+        for tensor in (*node.inputs, *node.outputs):
+            # A tiny scale for a dead channel's weights is common, and harmless where the result is rounded anyway.
+            is_harmless = tensor.value is not None and all(output.quantization for output in node.outputs)
+            if tensor.quantization and not is_harmless:
+                scales = scales_of(tensor.quantization)
+                if scales.min() < low or scales.max() > high:
+                    return True
+    return False
