@@ -105,6 +105,8 @@ class Loader:
     optimize: bool
     seed: int | None
     limits: Sequence[tuple[str, int]]
+    device: str | None
+    half_precision: bool
 
     @functools.cached_property
     def file(self) -> ModelFile:
@@ -128,6 +130,8 @@ class Loader:
             "optimize": self.optimize,
             "seed": self.seed,
             "limits": Limits(**dict(self.limits)),
+            "device": int(self.device) if self.device and self.device.isdecimal() else self.device,
+            "half_precision": self.half_precision,
         }
 
     def recipe(self) -> Recipe:
@@ -136,6 +140,7 @@ class Loader:
         shapes = checked_shapes(self.source.inputs, options["shapes"])
         request = Request(self.rounding, options["limits"], self.seed, shapes)
         settings = Settings(self.threads or usable_cores(), self.optimize, request.limits)
+        settings = dataclasses.replace(settings, device=options["device"], half_precision=self.half_precision)
         return Recipe(self.source, request, open_backends(options["backends"], settings), settings)
 
     def load(self, **changes: Any) -> Model:
@@ -178,6 +183,8 @@ load_options = grouped(
         type=Parsed("NAME=N", _limit, f"memory=8G, with one of the names {', '.join(_LIMIT_NAMES)}"),
         help=f"Change one of the limits: {', '.join(_LIMIT_NAMES)}.",
     ),
+    click.option("--device", metavar="N|NAME", help="The OpenCL device, by its number or a part of its name."),
+    click.option("--half-precision", is_flag=True, help="Let the OpenCL backend keep float tensors in 16 bits."),
 )
 
 _PER_CHANNEL = Parsed("N[,N,N]", _numbers, "127.5 or 123.7,116.3,103.5")

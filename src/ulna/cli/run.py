@@ -17,6 +17,7 @@ from ulna.cli.records import print_record
 from ulna.cli.scoring import Scoring, score_many, scoring_options
 from ulna.cli.terminal import print_json, say
 from ulna.errors import InputError
+from ulna.explain.layers import Layers
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,34 @@ _reading_options = options.grouped(
 )
 
 
+@dataclass(frozen=True)
+class _Saving:
+    draw: Path | None
+    save: Path | None
+    dump: Path | None
+    dequantize: bool
+
+    @property
+    def paths(self) -> list[Path]:
+        return [path for path in (self.draw, self.save, self.dump) if path]
+
+
+_saving_options = options.grouped(
+    "saving",
+    _Saving,
+    click.option("--draw", type=FILE, help="Draw the boxes or the segmentation into this picture file."),
+    click.option("--save", type=FILE, help="Save the raw outputs in this .npz file, or the only one in a .npy file."),
+    click.option("--dump", type=FILE, help="Save every layer's output in this .npz file."),
+    click.option("--dequantize", is_flag=True, help="Have --dump save real numbers for quantized tensors."),
+)
+
+
 @click.command("run", short_help="Run a model on pictures or arrays.")
 @options.load_options
 @click.argument("inputs", nargs=-1)
 @options.preprocessing_options
 @_reading_options
-@click.option("--draw", type=FILE, help="Draw the boxes or the segmentation into this picture file.")
-@click.option("--save", type=FILE, help="Save the raw outputs in this .npz file, or the only one in a .npy file.")
+@_saving_options
 @options.json_option
 @scoring_options
 def command(
@@ -55,8 +77,7 @@ def command(
     inputs: tuple[str, ...],
     preprocessing: Preprocessing,
     reading: _Reading,
-    draw: Path | None,
-    save: Path | None,
+    saving: _Saving,
     as_json: bool,
     scoring: Scoring,
 ) -> None:
@@ -67,33 +88,35 @@ def command(
     """
     paths = [options.split_input(argument)[0] for argument in inputs]
     sources = [loader.model, reading.labels, *paths]
-    files.check_outputs([draw, save, scoring.output], sources)
-    if draw:
-        files.picture_format(draw)
+    files.check_outputs([*saving.paths, scoring.output], sources)
+    if saving.draw:
+        files.picture_format(saving.draw)
+    if saving.dequantize and not saving.dump:
+        raise click.UsageError("--dequantize goes with --dump")
     labels = vision.read_labels(reading.labels) if reading.labels else None
     question = Question(preprocessing, reading.task, labels, reading.top, reading.threshold)
     has_many = any(path.is_dir() for path in paths) or (len(paths) > 1 and len(loader.source.inputs) == 1)
     if has_many or scoring.is_asked_for:
-        if draw or save:
-            raise click.UsageError("--draw and --save are for one run, not for scoring many files")
+        if saving.paths:
+            raise click.UsageError("--draw, --save and --dump are for one run, not for scoring many files")
         score_many(loader, question, paths, scoring, as_json)
     else:
-        _run_once(loader, question, inputs, draw, save, as_json)
+        _run_once(loader, question, inputs, saving, as_json)
 
 
-def _run_once(
-    loader: Loader, question: Question, inputs: tuple[str, ...], draw: Path | None, save: Path | None, as_json: bool
-) -> None:
+def _run_once(loader: Loader, question: Question, inputs: tuple[str, ...], saving: _Saving, as_json: bool) -> None:
     given = options.read_inputs(inputs)
     model = loader.load()
     feed = read_feed(model, given, question.preprocessing)
     outputs = model.run(feed.arrays)
     answer = read_answer(model, feed, outputs, question)
-    drawing = _drawing(answer) if draw else None
-    if save:
-        files.save_arrays(save, outputs)
-    if draw and drawing:
-        files.save_picture(draw, drawing)
+    drawing = _drawing(answer) if saving.draw else None
+    if saving.save:
+        files.save_arrays(saving.save, outputs)
+    if saving.draw and drawing:
+        files.save_picture(saving.draw, drawing)
+    if saving.dump:
+        files.save_arrays(saving.dump, Layers(loader.recipe(), feed.arrays).dump(saving.dequantize))
     record = {"input": ", ".join(file.name for file in given)} | as_record(answer)
     if question.labels and "outputs" in record:
         say("The labels are not used, since the outputs were not read as classes. See --task.", err=True)
@@ -101,7 +124,7 @@ def _run_once(
         print_json(record)
         return
     print_record(record, question.threshold)
-    for path in filter(None, (draw, save)):
+    for path in saving.paths:
         say(f"Wrote {path}")
 
 

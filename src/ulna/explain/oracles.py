@@ -1,0 +1,134 @@
+"""Other engines' values for a model's tensors, to compare Ulna's with."""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import os
+import struct
+from collections.abc import Iterable
+from types import ModuleType
+from typing import TYPE_CHECKING, NamedTuple
+
+from ulna.errors import InputError, UlnaError, UnsupportedError
+from ulna.explain.layers import Arrays, Layers
+from ulna.importers.files import ModelFile
+from ulna.runtime.placement import open_backends
+
+if TYPE_CHECKING:
+    from ulna.importers.tflite import TfliteSource
+    from ulna.importers.tflite.model import FileOperator, Subgraph
+
+ORACLES = {"reference": "the reference backend", "litert": "LiteRT", "onnxruntime": "ONNX Runtime"}
+_CALLS_SUBGRAPHS = ("WHILE", "IF", "STABLEHLO_COMPOSITE")
+
+
+class Expected(NamedTuple):
+    """`rough` names the float tensors for which the engine quantizes activations while it runs."""
+
+    values: Arrays
+    rough: frozenset[str] = frozenset()
+
+
+def expected_values(oracle: str, layers: Layers, file: ModelFile) -> Expected:
+    if oracle == "reference":
+        settings = dataclasses.replace(layers.recipe.settings, optimize=False)
+        recipe = dataclasses.replace(layers.recipe, backends=open_backends([oracle], settings), settings=settings)
+        return Expected(Layers(recipe, layers.inputs).run(list(layers.tensors)))
+    run, needed = (_run_litert, "tflite") if oracle == "litert" else (_run_onnxruntime, "onnx")
+    if layers.recipe.source.format != needed:
+        raise InputError(f"{ORACLES[oracle]} runs .{needed} models, and {file.name} is not one")
+    try:
+        return run(layers, file)
+    except UlnaError:
+        raise
+    except Exception as error:  # Each engine has exceptions of its own.
+        raise UnsupportedError(f"{ORACLES[oracle]} cannot run {file.name}: {error}") from None
+
+
+def _installed(module: str, package: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UnsupportedError(f"this comparison needs a package: pip install {package}") from None
+
+
+def _run_onnxruntime(layers: Layers, file: ModelFile) -> Expected:
+    import onnx
+
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    runtime = _installed("onnxruntime", "onnxruntime")
+    model = onnx.load_model_from_string(file.data)
+    outputs = {info.name: found.name for info, found in zip(layers.recipe.source.outputs, model.graph.output)}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in layers.tensors if name not in outputs)
+    options = runtime.SessionOptions()
+    options.log_severity_level = 4
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Otherwise its sums saturate on AVX2.
+    if file.folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.folder))
+    session = runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    arrays = session.run([outputs.get(name, name) for name in layers.tensors], layers.inputs)
+    return Expected(dict(zip(layers.tensors, arrays)))
+
+
+def _run_litert(layers: Layers, file: ModelFile) -> Expected:
+    source: TfliteSource = layers.recipe.source  # type: ignore[assignment]
+    subgraph = source.subgraph
+    known = {name: tensor.index for name, tensor in source.inner_tensors().items()}
+    known |= {info.name: index for info, index in zip(source.outputs, subgraph.outputs)}
+    indices = {name: known[name] for name in layers.tensors}
+    data = _with_outputs(file.data, subgraph.index, dict.fromkeys([*subgraph.outputs, *indices.values()]))
+    interpreter = _installed("ai_edge_litert.interpreter", "ai-edge-litert").Interpreter(model_content=data)
+    signatures = [name for name, entry in source.model.signatures.items() if entry.subgraph is subgraph]
+    if subgraph.index:
+        runner = interpreter.get_signature_runner(signatures[0])
+        runner(**layers.inputs)
+    else:
+        for index, array in zip(subgraph.inputs, layers.inputs.values()):
+            if array.shape != subgraph.tensors[index].shape:
+                interpreter.resize_tensor_input(index, array.shape)
+        interpreter.allocate_tensors()
+        for index, array in zip(subgraph.inputs, layers.inputs.values()):
+            interpreter.set_tensor(index, array)
+        interpreter.invoke()
+    values = {index: interpreter.get_tensor(index, subgraph.index) for index in indices.values()}
+    for node in subgraph.operators:
+        if node.name == "TFLite_Detection_PostProcess" and values.keys() >= set(node.outputs):
+            *lists, count = (values[index] for index in node.outputs)
+            rows = int(count.max(initial=0)) * _classes_per_detection(node)
+            for array in lists:
+                array[:, rows:] = 0  # LiteRT leaves the other rows uninitialized.
+    rough = {index for node in subgraph.operators if _is_rough(node, subgraph, source) for index in node.outputs}
+    return Expected(
+        {name: values[index] for name, index in indices.items()},
+        frozenset(name for name, index in indices.items() if index in rough),
+    )
+
+
+def _classes_per_detection(node: FileOperator) -> int:
+    from flatbuffers import flexbuffers
+
+    options = flexbuffers.Loads(node.custom_options.tobytes())
+    return 1 if options.get("use_regular_nms") else options.get("max_classes_per_detection", 1)
+
+
+def _with_outputs(data: bytes, subgraph: int, indices: Iterable[int]) -> bytes:
+    """The file with a new list of outputs at its end. LiteRT's own way to keep tensors turns its usual kernels off."""
+    schema = _installed("ai_edge_litert.schema_py_generated", "ai-edge-litert")
+    table = schema.Model.GetRootAs(data).Subgraphs(subgraph)._tab
+    field, outputs = table.Pos + table.Offset(8), list(indices)
+    patched = bytearray(data + bytes(-len(data) % 4))
+    struct.pack_into("<I", patched, field, len(patched) - field)
+    return bytes(patched + struct.pack(f"<I{len(outputs)}i", len(outputs), *outputs))
+
+
+def _is_rough(node: FileOperator, subgraph: Subgraph, source: TfliteSource) -> bool:
+    if node.name in _CALLS_SUBGRAPHS:
+        return any(_has_float_and_int8(inner, other) for other in source.model.subgraphs for inner in other.operators)
+    return _has_float_and_int8(node, subgraph)
+
+
+def _has_float_and_int8(node: FileOperator, subgraph: Subgraph) -> bool:
+    tensors = [subgraph.tensors[index] for index in node.inputs if index >= 0]
+    has_weights = any(len(tensor.data) and tensor.element.name in ("int8", "uint8", "int4") for tensor in tensors)
+    return has_weights and tensors[0].element.name == "float32"

@@ -1,0 +1,161 @@
+"""Compares Ulna with another engine, layer by layer.
+
+A layer's total error comes from an ordinary run. Its own error comes from a run in which every layer reads the
+other engine's values, so that nothing is inherited. Looking at every tensor keeps layers from being fused, so a last
+check compares the outputs with those of a run that is left alone.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.explain.layers import Arrays, Layers
+from ulna.explain.oracles import expected_values
+from ulna.explain.ranges import RangeUse
+from ulna.importers.files import ModelFile
+from ulna.ir.graph import Graph, Tensor
+from ulna.runtime.prepare import Recipe
+
+_ROUGH_TOLERANCE = 0.05
+_STEPS_IN_16_BITS = 64  # LiteRT cuts multipliers to 16 bits, and interpolates functions from tables.
+_FUSED_SLACK = 10  # A whole model's float error, over one layer's.
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """`share` is of a float tensor's largest value. `steps` is for 8-bit tensors; None suits the other engine."""
+
+    share: float = 1e-4
+    steps: int | None = None
+
+    def of(self, tensor: Tensor, oracle: str, is_rough: bool) -> float:
+        if tensor.dtype.kind in "fc":
+            precision = 4 * float(np.finfo(tensor.dtype).eps)
+            return max(self.share, precision, _ROUGH_TOLERANCE if is_rough else 0)
+        if tensor.dtype.kind == "b" or not (tensor.quantization or tensor.dtype.itemsize == 1):
+            return 0
+        steps = int(oracle != "reference") if self.steps is None else self.steps
+        return steps * _STEPS_IN_16_BITS if tensor.dtype.itemsize > 1 else steps
+
+
+@dataclass
+class LayerError:
+    """The largest errors over all inputs, in `unit`: "steps" for integers, and for floats a "share" of the largest."""
+
+    name: str
+    operator: str
+    type: str
+    unit: str
+    allowed: float
+    own: float = 0
+    total: float = 0
+
+    @property
+    def differs(self) -> bool:
+        return self.own > self.allowed
+
+
+@dataclass
+class Verdict:
+    """`fusion_fault` names the first tensor that is right when every layer runs alone, but not when they are fused."""
+
+    layers: dict[str, LayerError] = field(default_factory=dict)
+    ranges: dict[str, RangeUse] = field(default_factory=dict)
+    fusion_fault: str | None = None
+    is_fusion_checked: bool = True
+
+    @property
+    def first_difference(self) -> str | None:
+        return next((layer.name for layer in self.layers.values() if layer.differs), self.fusion_fault)
+
+
+def verify(
+    recipe: Recipe, file: ModelFile, samples: Iterable[Mapping[str, NDArray]], oracle: str, tolerance: Tolerance
+) -> Verdict:
+    verdict = Verdict()
+    for inputs in samples:
+        layers = Layers(recipe, inputs)
+        expected, rough = expected_values(oracle, layers, file)
+        found, alone = layers.run(list(layers.tensors)), layers.run_each_on(expected)
+        for name, tensor in layers.tensors.items():
+            if name not in verdict.layers:
+                verdict.layers[name] = _describe(name, tensor, tolerance.of(tensor, oracle, name in rough))
+            layer = verdict.layers[name]
+            layer.own = max(layer.own, distance(alone[name], expected[name]))
+            layer.total = max(layer.total, distance(found[name], expected[name]))
+            if tensor.quantization and not tensor.type.is_per_axis and tensor.dtype.itemsize <= 2:
+                verdict.ranges.setdefault(name, RangeUse(name)).add(found[name], tensor.quantization)
+        verdict.is_fusion_checked = not _rounds_computed_floats(layers.plain_graph)
+        if verdict.is_fusion_checked:
+            verdict.fusion_fault = verdict.fusion_fault or _fusion_fault(layers, found, tolerance)
+    return verdict
+
+
+def _describe(name: str, tensor: Tensor, allowed: float) -> LayerError:
+    last = tensor.producer
+    titles = []
+    while last and last.origins == tensor.producer.origins and len(titles) < 3:  # type: ignore[union-attr]
+        titles.insert(0, last.op.title)
+        last = last.inputs[0].producer if last.inputs else None
+    kind = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
+    return LayerError(name, "+".join(titles), kind, "share" if tensor.dtype.kind in "fc" else "steps", allowed)
+
+
+def distance(found: NDArray, expected: NDArray) -> float:
+    """The largest difference, for floats as a share of the largest value. Other shapes or other NaNs give infinity."""
+    if found.shape != expected.shape:
+        return math.inf
+    if found.dtype.kind not in "fc":
+        unequal = found != expected
+        gaps = np.abs(found[unequal].astype(np.float64) - expected[unequal])
+        return float(gaps.max(initial=1)) if gaps.size else 0
+    finite = np.isfinite(expected) & np.isfinite(found)
+    if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    ours, theirs = (array[finite].astype(np.result_type(array, np.float64)) for array in (found, expected))
+    largest = max(np.abs(ours).max(initial=0), np.abs(theirs).max(initial=0))
+    return float(np.abs(ours - theirs).max() / largest) if largest else 0
+
+
+def _rounds_computed_floats(graph: Graph) -> bool:
+    """Whether the last bit of a float sum can decide an integer. Later layers then amplify any harmless change."""
+    inexact: set[Tensor] = set()
+    for node in graph.nodes:
+        sums = node.op.multiply_adds(node.input_types, [tensor.type for tensor in node.outputs]) != 0
+        if node.op.subgraphs or (sums and node.inputs[0].type.is_float) or not inexact.isdisjoint(node.inputs):
+            if not node.op.subgraphs and not all(tensor.dtype.kind in "fc" for tensor in node.outputs):
+                return True
+            inexact.update(tensor for tensor in node.outputs if tensor.dtype.kind in "fc")
+        elif all(tensor.type.is_float for tensor in node.outputs) and "reduce" in node.op.title.lower():
+            inexact.update(node.outputs)
+    return False
+
+
+def _fusion_fault(layers: Layers, unfused: Arrays, tolerance: Tolerance) -> str | None:
+    """Bisects, asking for one tensor at a time, which leaves the fusions before it as they are."""
+
+    def differs(name: str, values: Arrays) -> bool:
+        allowed = Tolerance(tolerance.share, 0).of(layers.tensors[name], "reference", False)
+        return distance(values[name], unfused[name]) > _FUSED_SLACK * allowed
+
+    outputs = layers.run([])
+    wrong = next((name for name in layers.tensors if name in outputs and differs(name, outputs)), None)
+    if wrong is None:
+        return None
+    names = _leading_to(wrong, layers.tensors)
+    return names[bisect.bisect(names, False, hi=len(names) - 1, key=lambda name: differs(name, layers.run([name])))]
+
+
+def _leading_to(last: str, tensors: Mapping[str, Tensor]) -> list[str]:
+    seen, waiting = set(), [tensors[last]]
+    while waiting:
+        if (tensor := waiting.pop()) not in seen:
+            seen.add(tensor)
+            waiting += tensor.producer.inputs if tensor.producer else ()
+    return [name for name, tensor in tensors.items() if tensor in seen and name != last] + [last]
