@@ -1,6 +1,5 @@
 """Damaged, hostile and unsupported files get an error that names the cause."""
 
-import contextlib
 import shutil
 
 import numpy as np
@@ -140,18 +139,3 @@ def test_a_hub_address_fetches_external_data_too(external, monkeypatch):
         ulna.load("hf://owner/repo/absent.onnx")
     with pytest.raises(ulna.ModelError, match="hf://owner/repo/file"):
         ulna.load("hf://owner/repo")
-
-
-def test_a_damaged_file_runs_or_raises_one_of_our_errors():
-    body = """c = Conv <pads=[1,1,1,1], strides=[1,2]> (x, w) \n q = QuantizeLinear (c, s)
-        d = DequantizeLinear (q, s) \n r = Reshape (d, shape) \n m = Mish (r) \n y = Softmax <axis=1> (m)"""
-    whole = build(SMALL % body, w=floats(1, 2, 1, 1), s=np.float32(0.1), shape=np.int64([2, -1]))
-    rng, refused = np.random.default_rng(0), 0
-    for _ in range(1500):
-        damaged = bytearray(whole)
-        damaged[rng.integers(len(whole))] = rng.choice([0, 1, 2, 7, 127, 255, rng.integers(256)])
-        refused += 1
-        with contextlib.suppress(ulna.UlnaError):
-            ulna.load(damaged, backends=["reference"]).run(floats(1, 2, 4, 4))
-            refused -= 1
-    assert 0 < refused < 1500

@@ -43,6 +43,10 @@ class Sketch:
         return emit.graph
 
 
+def pick(rng, items):
+    return items[rng.integers(len(items))]
+
+
 def random_array(rng, shape, dtype):
     dtype = np.dtype(dtype)
     if dtype.kind == "b":

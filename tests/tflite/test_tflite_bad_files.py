@@ -17,7 +17,6 @@ from tests.support.tflite_models import (
     result,
     write,
 )
-from tests.support.tflite_mutations import try_damaged_model
 from tests.support.tflite_programs import accumulator, composite, counter, floats, handle
 from tests.support.tflite_samples import F32, I32
 
@@ -128,8 +127,3 @@ def test_every_truncation_is_refused():
     for length in range(len(data) - 8):
         with pytest.raises(ulna.ModelError):
             ulna.load(data[:length], backends=["reference"])
-
-
-def test_damaged_files_run_or_raise():
-    """A slice of benchmarks/mutate_tflite.py."""
-    assert {"ran", "ModelError", "UnsupportedError"} <= {try_damaged_model(seed) for seed in range(1500)}

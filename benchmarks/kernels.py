@@ -1,0 +1,34 @@
+"""Holds `cpu` to `reference` on seeded kernel cases, with every buffer against guard pages.
+
+python -m benchmarks.kernels --count 5000
+python -m benchmarks.kernels --family depthwise --first 7 --count 1 --isa x86-64 --show
+"""
+
+import sys
+
+from benchmarks.seeded import Fault, parser_for, try_seeds
+from tests.support.cpu_harness import guarded_differences
+from tests.support.kernel_cases import FAMILIES, KernelCase
+
+
+def main():
+    parser = parser_for(__doc__, count=1000)
+    parser.add_argument("--family", choices=FAMILIES, action="append", help="may be repeated; default: all, in turn")
+    parser.add_argument("--isa", help="an instruction set that this processor has; default: its best")
+    parser.add_argument("--show", action="store_true", help="print each graph before it runs")
+    options = parser.parse_args()
+    families = options.family or list(FAMILIES)
+
+    def attempt(seed):
+        case = KernelCase(families[seed % len(families)], seed // len(families))
+        if options.show:
+            print(f"{case}\n{case.listing()}", flush=True)
+        if found := guarded_differences(case, options.isa):
+            raise Fault(found[0])
+        return "agreed"
+
+    return try_seeds(attempt, options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

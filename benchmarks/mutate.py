@@ -1,0 +1,22 @@
+"""Tries damaged TFLite and ONNX files. Each must run or raise `UlnaError`, in good time and in little memory.
+
+python -m benchmarks.mutate --count 100000
+"""
+
+import sys
+
+from benchmarks.seeded import parser_for, try_seeds
+from tests.support.mutations import damaged_model, try_damaged_model
+
+
+def main():
+    parser = parser_for(__doc__, count=10_000)
+    parser.add_argument("--backends", default="cpu,reference", help="comma-separated")
+    options = parser.parse_args()
+    for seed in range(4):  # Making the originals takes seconds, which must not count as a hang.
+        damaged_model(seed)
+    return try_seeds(lambda seed: try_damaged_model(seed, options.backends.split(",")), options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
