@@ -13,7 +13,10 @@ from ulna.ir.limits import Limits
 from ulna.ir.quantization import Quantization
 
 if TYPE_CHECKING:
+    from ulna.backends.opencl.device import devices
     from ulna.builder import Builder, Network, Tensor
+    from ulna.explain.profile import KernelProfile, Profile
+    from ulna.export import export_c
 
 __version__ = "0.1.0"
 
@@ -21,24 +24,39 @@ __all__ = [
     "Builder",
     "Context",
     "InputError",
+    "KernelProfile",
     "Limits",
     "Model",
     "ModelError",
     "Network",
+    "Profile",
     "Quantization",
     "Tensor",
     "TensorInfo",
     "UlnaError",
     "UnsupportedError",
+    "devices",
+    "export_c",
     "load",
 ]
 
 
+_LAZY = {
+    "Builder": "builder",
+    "Network": "builder",
+    "Tensor": "builder",
+    "KernelProfile": "explain.profile",
+    "Profile": "explain.profile",
+    "devices": "backends.opencl.device",
+    "export_c": "export",
+}
+
+
 def __getattr__(name: str) -> Any:
-    """Imports the builder on first use, so that loading a file does not wait for it."""
-    if name not in __all__:
+    """Imports on first use what loading and running a file do not need."""
+    if name not in _LAZY:
         raise AttributeError(f"module 'ulna' has no attribute {name!r}")
-    return getattr(importlib.import_module("ulna.builder"), name)
+    return getattr(importlib.import_module(f"ulna.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
 from ulna.backends.protocol import Settings
 from ulna.errors import InputError, ModelError
-from ulna.importers.files import open_model, read_model
+from ulna.importers.files import ModelFile, open_model, read_model
 from ulna.importers.source import Request, Source, TensorInfo
 from ulna.ir.graph import Tensor
 from ulna.ir.limits import Limits
 from ulna.native.cores import usable_cores
+from ulna.runtime.forks import loading, repair_after_fork
 from ulna.runtime.inputs import input_arrays
+from ulna.runtime.lane import Lane
 from ulna.runtime.placement import open_backends
 from ulna.runtime.prepare import Recipe
+from ulna.runtime.submissions import Submissions, check_priority
 from ulna.runtime.variants import Variants
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from ulna.explain.profile import Profile
+
+_QUEUE_SIZE = 64
 
 
 def load(
@@ -38,6 +51,7 @@ def load(
     extra_outputs: Sequence[str] = (),
     device: str | int | None = None,
     half_precision: bool = False,
+    queue_size: int = _QUEUE_SIZE,
 ) -> Model:
     """Reads a TFLite or ONNX model, and compiles it for this processor.
 
@@ -56,29 +70,58 @@ def load(
         extra_outputs: Names of inner tensors, which `run` then returns after the model's own outputs.
         device: The OpenCL device, by its number or a part of its name.
         half_precision: Lets the OpenCL backend keep float tensors in 16 bits.
+        queue_size: How many submitted runs of each priority may wait.
 
     Raises:
         ModelError: The model is missing, damaged or invalid.
         UnsupportedError: The model needs something that Ulna, or the chosen backends, do not implement.
         InputError: An argument does not fit the model.
     """
-    source = model if isinstance(model, Source) else open_model(read_model(model), signature)
     if rounding not in ("even", "away"):
         raise InputError(f'rounding must be "even" or "away", not {rounding!r}')
-    if threads is not None and not (isinstance(threads, int) and threads >= 1):
+    if threads is not None and not _is_count(threads):
         raise InputError(f"threads must be None or at least 1, not {threads!r}")
-    fixed, extra = checked_shapes(source.inputs, shapes or {}), tuple(extra_outputs)
-    request = Request(rounding, limits or Limits(), seed, fixed, {}, extra, dict(custom_ops or {}))
-    settings = Settings(threads or usable_cores(), optimize, request.limits, progress, None, device, half_precision)
-    return Model(Recipe(source, request, open_backends(backends, settings), settings))
+    if not _is_count(queue_size):
+        raise InputError(f"queue_size must be at least 1, not {queue_size!r}")
+    functions, extra, limits = _checked_functions(custom_ops), _checked_names(extra_outputs), limits or Limits()
+    with loading():
+        origin = model if isinstance(model, Source) else read_model(model)
+        source = open_model(origin, signature) if isinstance(origin, ModelFile) else origin
+        fixed = checked_shapes(source.inputs, shapes or {})
+        request = Request(rounding, limits, seed, fixed, extra_outputs=extra, custom_ops=functions)
+        settings = Settings(int(threads or usable_cores()), optimize, limits, progress, None, device, half_precision)
+        loaded = Model(Recipe(source, request, open_backends(backends, settings), settings), int(queue_size))
+    options = {"backends": tuple(backends), "threads": threads, "rounding": rounding, "shapes": fixed}
+    options |= {"signature": signature, "optimize": optimize, "seed": seed, "limits": limits, "custom_ops": functions}
+    options |= {"extra_outputs": extra, "device": device, "half_precision": half_precision, "queue_size": queue_size}
+    loaded._origin = origin, options
+    return loaded
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and bool(value >= 1)
+
+
+def _checked_functions(custom_ops: Any) -> dict[str, Callable[..., Any]]:
+    if custom_ops is not None and not (isinstance(custom_ops, Mapping) and all(map(callable, custom_ops.values()))):
+        raise InputError(f"custom_ops must map operators' names to functions, but is {custom_ops!r}")
+    return dict(custom_ops or {})
+
+
+def _checked_names(names: Any) -> tuple[str, ...]:
+    if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(n, str) for n in names):
+        raise InputError(f"extra_outputs must be a list of tensors' names, not {names!r}")
+    return tuple(dict.fromkeys(names))
 
 
 def checked_shapes(inputs: list[TensorInfo], shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
     names = [info.name for info in inputs]
+    if not isinstance(shapes, Mapping):
+        raise InputError(f"shapes must be a dict with some of the keys {names}, not {shapes!r}")
     for name, shape in shapes.items():
         if name not in names:
             raise InputError(f"shapes names {name!r}, but the model's inputs are {names}")
-        if not all(hasattr(size, "__index__") and size >= 0 for size in shape):
+        if not isinstance(shape, Collection) or not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
             raise InputError(f"the shape of {name!r} must hold sizes of 0 or more, not {shape!r}")
     return {name: tuple(map(int, shape)) for name, shape in shapes.items()}
 
@@ -86,13 +129,16 @@ def checked_shapes(inputs: list[TensorInfo], shapes: Mapping[str, Sequence[int]]
 class Model:
     """A loaded model. Make one with `load`.
 
+    Leaving a `with` block waits for submitted runs, unless an exception ends it, and closes the model. A model can be
+    pickled, and works on in a forked child.
+
     Attributes:
         inputs: The inputs, in the graph's order.
         outputs: The outputs, in the graph's order.
         metadata: What the file says of itself, such as its properties and packed labels.
     """
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, queue_size: int = _QUEUE_SIZE) -> None:
         source, shapes = recipe.source, recipe.request.shapes
         try:
             self._variants = Variants(recipe)
@@ -104,24 +150,105 @@ class Model:
             for info in source.inputs
         ]
         self.outputs: list[TensorInfo] = list(source.outputs)
+        declared = {info.name for info in source.outputs}
+        self.outputs += [
+            TensorInfo(n, None, np.dtype(object)) for n in recipe.request.extra_outputs if n not in declared
+        ]
         if general := self._variants.general:
             self.outputs = [described(name, tensor) for name, tensor in general.program.graph.outputs.items()]
-        self._output_names = [info.name for info in self.outputs]
+        self._edges = list(self.inputs), list(self.outputs)  # The public lists are the caller's to change.
+        self._origin: tuple[ModelFile | Source, dict[str, Any]] | None = None
+        self._idle: list[Lane] = []
+        self._submissions = Submissions(queue_size, max(1, usable_cores() // recipe.settings.threads))
 
-    def run(self, inputs: Any) -> dict[str, NDArray]:
+    def run(self, inputs: Any, *, out: Any = None) -> dict[str, NDArray]:
         """Runs the model from its initial state. Any number of threads may call this at once.
 
         Args:
             inputs: A mapping from each input's name to its array or, for a model with one input, the array alone.
+                A buffer or a DLPack tensor serves as an array.
+            out: Arrays to write some or all outputs into, by name. For a model with one output, the array alone.
 
         Returns:
-            New arrays by name, in the order of `outputs`.
+            Arrays by name, in the order of `outputs`. They are new, but for those in `out`.
         """
-        return dict(zip(self._output_names, self._variants.run(input_arrays(self.inputs, inputs))))
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            lane = Lane(self._variants, *self._edges)
+        try:
+            return lane.run(inputs, out)
+        finally:
+            self._idle.append(lane)
+
+    def submit(
+        self, inputs: Any, priority: Literal["low", "medium", "high"] = "medium", *, timeout: float | None = None
+    ) -> Future[dict[str, NDArray]]:
+        """Queues a run on a copy of the inputs. Its result or its error, a bad input included, goes to the future.
+
+        Args:
+            inputs: As for `run`.
+            priority: Higher ones start first, and equal ones in order. No run is interrupted for another.
+            timeout: The seconds to wait while this priority's queue is full. None waits until there is room.
+
+        Raises:
+            UlnaError: The queue stayed full, or the model is closed.
+        """
+        with loading():
+            from concurrent.futures import Future
+
+        check_priority(priority)
+        self._variants.check_open()
+        future: Future[dict[str, NDArray]] = Future()
+        infos = self._edges[0]
+        try:
+            copies = {info.name: array.copy() for info, array in zip(infos, input_arrays(infos, inputs))}
+        except InputError as error:
+            future.set_exception(error.with_traceback(None))
+        else:
+            self._submissions.put(future, functools.partial(self.run, copies), priority, timeout)
+        return future
 
     def context(self) -> Context:
-        """A stream of runs that keeps recurrent state from each to the next."""
+        """A stream of runs with working memory of its own, which keeps recurrent state from each to the next."""
+        self._variants.check_open()
         return Context(self)
+
+    def profile(self, inputs: Any, runs: int | None = None) -> Profile:
+        """Times each kernel, over `runs` runs or by default for half a second. Other runs are not slowed.
+
+        Args:
+            inputs: As for `run`.
+            runs: How many runs to time.
+        """
+        from ulna.explain.profile import profile
+
+        return profile(self, inputs, runs)
+
+    def close(self) -> None:
+        """Frees the threads, memory and code. Runs that are under way or waiting end with an error."""
+        self._origin = None
+        self._variants.close()
+        self._submissions.close()
+
+    def __enter__(self) -> Self:
+        self._variants.check_open()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None:
+                self._submissions.drain()
+        finally:
+            self.close()
+
+    def __reduce__(self) -> tuple[Callable[[Any], Model], tuple[Any]]:
+        from ulna.runtime.portable import self_contained
+
+        origin, options = self._origin or (self._variants.recipe.source, {})
+        return functools.partial(load, **options), (
+            self_contained(origin) if isinstance(origin, ModelFile) else origin,
+        )
 
 
 def described(name: str, tensor: Tensor) -> TensorInfo:
@@ -131,19 +258,28 @@ def described(name: str, tensor: Tensor) -> TensorInfo:
 
 
 class Context:
-    """A stream of runs of one model, for one thread at a time. Make one with `Model.context`."""
+    """A stream of runs of one model. Make one with `Model.context`. Threads that share one take turns."""
 
     def __init__(self, model: Model) -> None:
-        self._model = model
-        self._state: list[NDArray] | None = None
+        self._stream = _Stream(Lane(model._variants, *model._edges, keeps_state=True))
 
-    def run(self, inputs: Any) -> dict[str, NDArray]:
-        """Like `Model.run`, but starts from the state that the last run left."""
-        model = self._model
-        results = model._variants.run(input_arrays(model.inputs, inputs), self._state)
-        self._state = results[len(model.outputs) :]
-        return dict(zip(model._output_names, results))
+    def run(self, inputs: Any, *, out: Any = None) -> dict[str, NDArray]:
+        """Like `Model.run`, but starts from the state that the last run left. A run that fails leaves it as it was."""
+        stream = self._stream
+        with stream.lock:
+            return stream.lane.run(inputs, out)
 
     def reset(self) -> None:
         """Returns to the initial state."""
-        self._state = None
+        with self._stream.lock:
+            self._stream.lane.state = None
+
+
+class _Stream:
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        self.after_fork()
+        repair_after_fork(self)
+
+    def after_fork(self) -> None:
+        self.lock = threading.Lock()

@@ -9,10 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
+from ulna.errors import UlnaError, UnsupportedError
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.limits import Limits
 from ulna.ir.sizes import Sizes
@@ -36,6 +37,17 @@ class Settings:
     isa: str | None = None
     device: str | int | None = None
     half_precision: bool = False
+
+
+class Unavailable(UnsupportedError):
+    """A backend cannot start on this machine. The message says what to install."""
+
+
+class Closed(UlnaError):
+    """The model was closed before or during a run."""
+
+    def __init__(self, message: str = "the model is closed; load it again to run it") -> None:
+        super().__init__(message)
 
 
 class Declined(NamedTuple):
@@ -112,6 +124,28 @@ class Runner(Protocol):
         """
 
 
+class Bound(Protocol):
+    """A runner whose sizes are settled."""
+
+    def run(self, inputs: Sequence[NDArray], out: Sequence[NDArray | None] | None) -> list[NDArray]:
+        """As `Runner.run`, but `out` may be short, and an array there of the wrong shape is passed over."""
+
+
+@runtime_checkable
+class Bindable(Protocol):
+    """A runner that can do beforehand all that depends only on the sizes, which makes repeated runs quicker."""
+
+    def bind(self, sizes: Sizes) -> Bound: ...
+
+
+@runtime_checkable
+class Cancellable(Protocol):
+    """An executable that can stop early."""
+
+    def cancel(self) -> None:
+        """Any thread may call it. Runs that are under way, and all later ones, raise `Closed`."""
+
+
 class Executable(Protocol):
     """A segment's code and weights, which its runners share."""
 
@@ -125,6 +159,8 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
+    """One that copies tensors to a device also sets `has_own_memory = True`, for placement."""
+
     name: str
 
     def lower(self, node: Node) -> Any:

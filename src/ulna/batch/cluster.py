@@ -14,7 +14,8 @@ from ulna.batch.answers import Question
 from ulna.batch.feeds import InputFile
 from ulna.batch.job import Row, failure, score, started_ahead
 from ulna.errors import InputError, UlnaError, UnsupportedError
-from ulna.importers.files import ModelFile, open_model
+from ulna.importers.files import ModelFile
+from ulna.runtime.portable import self_contained
 
 try:
     import distributed
@@ -29,7 +30,7 @@ class _Job(distributed.WorkerPlugin):
 
     def __init__(self, file: ModelFile, options: Mapping[str, Any], question: Question) -> None:
         self.name = f"ulna-{uuid.uuid4().hex}"
-        self._file, self._options, self._question = file, options, question
+        self._data, self._options, self._question = self_contained(file), options, question
 
     def setup(self, worker: Any) -> None:
         # The first task loads the model, since compiling here would block the worker's event loop.
@@ -39,7 +40,7 @@ class _Job(distributed.WorkerPlugin):
     def score(self, file: InputFile) -> Row:
         with self._lock:
             if self._model is None:
-                self._model = load(open_model(self._file, self._options.get("signature")), **self._options)
+                self._model = load(self._data, **self._options)
         return score(self._model, self._question, file)
 
 

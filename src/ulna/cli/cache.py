@@ -1,13 +1,21 @@
 """`ulna cache`."""
 
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
 import click
 
-from ulna.cli.options import json_option
-from ulna.cli.terminal import in_bytes, print_json, say, table
+from ulna.cli.options import Loader, json_option, load_options
+from ulna.cli.terminal import print_json, progress_bar, say, table
+from ulna.codegen.isa import INSTRUCTION_SETS
+from ulna.errors import InputError
+from ulna.explain.units import in_bytes
 from ulna.native import cache
+from ulna.runtime.warming import open_for_reading, warm_cache
 
 
-@click.group("cache", invoke_without_command=True, short_help="Show or clear the cache of compiled code.")
+@click.group("cache", invoke_without_command=True, short_help="Show, fill or clear the cache of compiled code.")
 @json_option
 @click.pass_context
 def command(context: click.Context, as_json: bool) -> None:
@@ -33,3 +41,39 @@ def clear() -> None:
     entries, size = cache.usage()
     cache.clear()
     say(f"Removed {entries:,} entries ({in_bytes(size)}) from {cache.folder()}")
+
+
+@command.command()
+@load_options
+@click.option(
+    "--isa",
+    "instruction_sets",
+    multiple=True,
+    type=click.Choice([*INSTRUCTION_SETS, "all"]),
+    help="Compile for this instruction set. Repeat it for several.  [default: this processor's]",
+)
+def warm(loader: Loader, instruction_sets: Sequence[str]) -> None:
+    """Compile a model into the cache, and let every user read the cache.
+
+    Give the flags that the model will be loaded with. Repeat an input's --shape to compile for several shapes.
+    """
+    names = list(INSTRUCTION_SETS) if "all" in instruction_sets else list(dict.fromkeys(instruction_sets))
+    recipes = [one.recipe() for one in _loaders_by_shape(loader)]
+    for isa in names or [None]:
+        with progress_bar("Compiling") as progress:
+            counts = [warm_cache(recipe, isa, progress) for recipe in recipes]
+        if all(count is None for count in counts):
+            raise InputError("the model's code depends on its inputs, so give their shapes with --shape")
+        say(f"{isa or 'This processor'}: compiled {sum(filter(None, counts)):,} new kernels")
+    if not open_for_reading():
+        say(f"{cache.folder()} holds other files too, so its permissions were left as they are", err=True)
+    entries, size = cache.usage()
+    say(f"{cache.folder()} holds {entries:,} entries ({in_bytes(size)})")
+
+
+def _loaders_by_shape(loader: Loader) -> list[Loader]:
+    """One that fixes no shape, then one with each input's first shape, one with each's second, and so on."""
+    given = {name: [pair for pair in loader.shapes if pair[0] == name] for name, _ in loader.shapes}
+    turns = range(max(map(len, given.values()), default=0))
+    groups = ([pairs[min(turn, len(pairs) - 1)] for pairs in given.values()] for turn in turns)
+    return [replace(loader, shapes=shapes) for shapes in itertools.chain([[]], groups)]

@@ -61,7 +61,7 @@ class Team(enum.IntEnum):
 
     JOB = 0  # address of the leader's job
     CALL = 1
-    IS_LED = _LINE
+    LED = _LINE  # the threads of the leader's job, or 0 while there is no leader
     CLOCK = _LINE + 1  # address of `clock_gettime`
     CLOCK_ID = _LINE + 2
     YIELD = _LINE + 3  # address of `sched_yield`
@@ -167,7 +167,8 @@ def leader(isa: Isa, name: str = "kernel") -> Function:
     job = Pointer(f.parameters[0], "i64")
     team, leads = f.address(job, Job.TEAM), f.variable(f.constant(0, "bool"))
     with f.when(f.number(job, Job.TEAM).differs(0)):
-        leads.value = f.exchange(team + Team.IS_LED, 0, 1)  # A team that has a leader leaves this job to work alone.
+        # A team that has a leader leaves this job to work alone.
+        leads.value = f.exchange(team + Team.LED, 0, f.number(job, Job.THREADS))
     status = f.variable(f.constant(Status.OK, "i32"))
     call = f.variable(f.number(job, Job.FIRST))
     with f.forever() as leave_if:
@@ -185,7 +186,7 @@ def leader(isa: Isa, name: str = "kernel") -> Function:
     with f.when(status.value.differs(Status.OK)):
         (job + Job.FAILED).store(call.value)
     with f.when(leads.value):
-        f.atomic_store(team + Team.IS_LED, 0)
+        f.atomic_store(team + Team.LED, 0)
     f.give_back(status.value)
     return f
 
@@ -216,8 +217,8 @@ def helper(isa: Isa, name: str = "kernel") -> Function:
             leave_if(word & MOST_CHUNKS < word >> 16 & MOST_CHUNKS)
             with f.when(is_slow):
                 now = f.now(team, Team.CLOCK)
-                is_led = f.atomic_load(team + Team.IS_LED, "monotonic").differs(0)
-                idle_since.value = f.select(is_led | idle_since.value.equals(0), now, idle_since.value)
+                is_wanted = f.atomic_load(team + Team.LED, "monotonic") > thread.to("i64")
+                idle_since.value = f.select(is_wanted | idle_since.value.equals(0), now, idle_since.value)
                 with f.when(now - idle_since.value > f.atomic_load(team + Team.PATIENCE, "monotonic")):
                     f.give_back(Status.OK)
         f.work(team, thread, (f.atomic_load(dealt) >> 32).to(isa.index))

@@ -7,6 +7,7 @@ returns to Python and sleeps on a lock, using no processor time. One that is not
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
 import time
@@ -24,6 +25,7 @@ _PATIENCE_NANOSECONDS = 50_000
 _LIFETIME_SECONDS = 1.0
 
 
+@functools.cache
 def clock_words() -> tuple[int, int]:
     """The address of `clock_gettime`, and the id of the clock behind `time.monotonic_ns`."""
     return _libc_address("clock_gettime"), getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
@@ -44,16 +46,24 @@ class _Helper(threading.Thread):
         pool = self._pool
         while True:
             pool.help(pool.team_address, self._number)
-            with pool.lock:
-                if pool.helpers.get(self._number) is not self:
-                    return
-                pool.awake.discard(self._number)
-                pool.ready = min(pool.ready, self._number)
-            if not self.alarm.acquire(timeout=_LIFETIME_SECONDS):
-                with pool.lock:
-                    if not self.alarm.acquire(blocking=False):
-                        del pool.helpers[self._number]
-                        return
+            if pool.lets_rest(self._number) and not self._sleep():
+                return
+
+    def _sleep(self) -> bool:
+        """Says whether there is work. Only a helper gives up its number, so no two ever share a thread's scratch."""
+        pool = self._pool
+        if pool.users:
+            self.alarm.acquire(timeout=_LIFETIME_SECONDS)
+        with pool.lock:
+            self.alarm.acquire(blocking=False)  # It may have been released since.
+            if self._number not in pool.awake:
+                del pool.helpers[self._number]
+                return False
+        return True
+
+    def ring(self) -> None:
+        if self.alarm.locked():
+            self.alarm.release()
 
 
 class Pool:
@@ -87,7 +97,7 @@ class Pool:
 
     def _rouse(self, number: int) -> bool:
         if number in self.helpers:
-            self.helpers[number].alarm.release()
+            self.helpers[number].ring()
             return True
         self.helpers[number] = _Helper(self, number)
         try:
@@ -96,21 +106,27 @@ class Pool:
             del self.helpers[number]
         return number in self.helpers
 
+    def lets_rest(self, number: int) -> bool:
+        """No, if a job that counts on this helper began while it was on its way back to Python."""
+        with self.lock:
+            if self._team[Team.LED] > number:
+                return False
+            self.awake.discard(number)
+            self.ready = min(self.ready, number)
+            return True
+
     def leave(self) -> None:
         """Called when a model that used the pool goes. The threads end with the last one."""
         with self.lock:
             self.users -= 1
-            if self.users:
-                return
-            helpers, self.helpers = self.helpers, {}
-            for number in helpers.keys() - self.awake:
-                helpers[number].alarm.release()
-            self.awake.clear()
-            self.ready = 1
+            if not self.users:
+                for number in self.helpers.keys() - self.awake:
+                    self.helpers[number].ring()
 
 
 _pools: list[Pool] = []
-os.register_at_fork(after_in_child=lambda: [pool.start_afresh() for pool in _pools])
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: [pool.start_afresh() for pool in _pools])
 
 
 def join_pool(helper_image: bytes) -> Pool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,12 +43,27 @@ def fits(shape: tuple[int, ...], declared: tuple[int | str, ...] | None) -> bool
     return len(shape) == len(declared) and all(a == b or isinstance(b, str) for a, b in zip(shape, declared))
 
 
+def view_of(info: TensorInfo, value: Any) -> NDArray | None:
+    """The memory of a DLPack tensor or a buffer, or None for anything else. A flat buffer takes the declared shape."""
+    if isinstance(value, np.ndarray | np.generic):
+        return None
+    if hasattr(value, "__dlpack__"):
+        return np.from_dlpack(value)
+    try:
+        buffer = memoryview(value)
+    except TypeError:
+        return None
+    is_raw = buffer.ndim == 1 and buffer.format == "B" and isinstance(buffer.obj, bytes | bytearray | mmap.mmap)
+    array = np.frombuffer(buffer, info.dtype) if is_raw else np.asarray(buffer)
+    if array.ndim != 1 or array.dtype != info.dtype or info.shape is None:
+        return array
+    return array.reshape([-1 if isinstance(size, str) else size for size in info.shape])
+
+
 def _to_array(info: TensorInfo, value: Any) -> NDArray:
     try:
-        if isinstance(value, bytes | bytearray):
-            return np.frombuffer(value, info.dtype).reshape([-1 if isinstance(n, str) else n for n in info.shape or ()])
-        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            return np.from_dlpack(value)
+        if (array := view_of(info, value)) is not None:
+            return array.view(np.uint8) != 0 if array.dtype == bool else array  # Kernels rely on 0 and 1.
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise InputError(f"input {info.name!r} expects {info}, but cannot read what was given: {error}") from None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -10,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Executable, Timing
+from ulna.backends.protocol import Bindable, Bound, Cancellable, Executable, Timing
 from ulna.ir.graph import Graph, Node, Tensor
 from ulna.ir.limits import Limits
 from ulna.ir.sizes import Dim, GuardFailed, Sizes
@@ -61,6 +63,11 @@ class Program:
             programs = [Program(subgraph, placements, self.limits) for subgraph in part.op.subgraphs]
             return Stage([part], part.inputs, part.outputs, programs=programs)
         backend, segment = part
+        # In the graph's own order, a lone segment takes a run's arrays as they come.
+        if Counter(segment.inputs) == Counter(self.sources):
+            segment.inputs = list(self.sources)
+        if Counter(segment.outputs) == Counter(self.results):
+            segment.outputs = list(self.results)
         return Stage(segment.nodes, segment.inputs, segment.outputs, backend.build(segment))
 
     def executables(self) -> Iterator[Executable]:
@@ -74,6 +81,11 @@ class Program:
     def compile(self) -> None:
         for executable in self.executables():
             executable.compile()
+
+    def cancel(self) -> None:
+        for executable in self.executables():
+            if isinstance(executable, Cancellable):
+                executable.cancel()
 
     def sizes_for(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         """The sizes that follow from the shapes of the graph's sources. Raises `GuardFailed`."""
@@ -93,20 +105,32 @@ def _extended(sizes: Sizes, declared: tuple[tuple, ...], shapes: tuple[tuple[int
     return result
 
 
+def _fits(array: NDArray | None, tensor: Tensor, sizes: Sizes) -> bool:
+    if array is None or array.dtype != tensor.dtype:
+        return False
+    return all(not isinstance(n, Dim) or sizes.knows(n) for n in tensor.shape) and array.shape == sizes.shape(
+        tensor.shape
+    )
+
+
 class ProgramRunner:
     """A program with working memory of its own. One thread uses it at a time."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._steps = [self._step(stage) for stage in program.stages]
+        runners = [stage.executable and stage.executable.runner() for stage in program.stages]
+        self._steps = [runner.run if runner else self._step(stage) for stage, runner in zip(program.stages, runners)]
         only = program.stages[0] if len(program.stages) == 1 else None
         self._is_one_segment = bool(
             only and only.executable and (only.inputs, only.outputs) == (program.sources, program.results)
         )
+        self._bindable = runners[0] if self._is_one_segment and isinstance(runners[0], Bindable) else None
+
+    def bind(self, inputs: Sequence[NDArray]) -> Bound | None:
+        """The quickest way to run inputs of these shapes, if the backend has one."""
+        return self._bindable and self._bindable.bind(self.program.sizes_for([array.shape for array in inputs]))
 
     def _step(self, stage: Stage) -> _Step:
-        if stage.executable:
-            return stage.executable.runner().run
         node, runners = stage.nodes[0], [ProgramRunner(program).run for program in stage.programs]
         if isinstance(node.op, If):
             return lambda inputs, sizes, out, trace: run_if(runners, inputs, trace)
@@ -119,6 +143,8 @@ class ProgramRunner:
         """From arrays for the graph's sources to arrays for its results, as a backend's `Runner` does."""
         program = self.program
         sizes = program.sizes_for([array.shape for array in inputs]) if program.has_free_inputs else program.no_sizes
+        if out:
+            out = [x if _fits(x, t, sizes) else None for t, x in itertools.zip_longest(program.results, out)]
         if self._is_one_segment:
             return self._steps[0](inputs, sizes, out, trace)
         values = dict(zip(program.sources, inputs))

@@ -22,15 +22,27 @@ from ulna.native.memory import address_of, aligned
 from ulna.native.pool import MOST_THREADS, Pool, join_pool
 
 _KEPT_PLANS = 256
+_SLICE_CYCLES = 200_000_000  # A longer run returns to Python now and then, so that Ctrl-C is prompt.
 
 
 @dataclass(eq=False)
 class Plan:
-    """What runs with one set of sizes share. `bases` has the addresses of the constants and the tables."""
+    """What runs with one set of sizes share.
+
+    Attributes:
+        bases: The addresses of the constants and the tables.
+        shared_cycles: The estimated cost of the calls that threads share.
+        slices: Ranges of calls, each of which the driver makes at one go.
+        work: Filled in by the first run that is timed.
+    """
 
     sized: Sized
     bases: NDArray
     tables: list[NDArray]
+    memory_bytes: int
+    shared_cycles: int
+    slices: list[tuple[int, int]]
+    work: list[Work] | None = None
 
 
 class CpuExecutable:
@@ -44,6 +56,8 @@ class CpuExecutable:
             self.tables = Tables(make_schedule(segment, isa, settings.optimize), isa)
         self.pool: Pool | None = None
         self._plans: dict[tuple[int, ...], Plan] = {}
+        self._jobs: weakref.WeakValueDictionary[int, NDArray] = weakref.WeakValueDictionary()
+        self._is_cancelled = False
 
     def images(self) -> list[bytes]:
         """The machine code of the leader, the helper and each kernel. Asking for it fills the cache."""
@@ -65,7 +79,8 @@ class CpuExecutable:
     def compile(self) -> None:
         leader, helper, *kernels = self.images()
         self._library = Library([leader, *kernels])
-        self.lead = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(self._library.addresses[0])
+        # It takes a ready `c_void_p`. Declaring that would only add a conversion to every run.
+        self.lead = ctypes.CFUNCTYPE(ctypes.c_int32)(self._library.addresses[0])
         self.kernel_addresses = np.array(self._library.addresses[1:], np.uintp)
         self._constants = self.constants()
         self._bases = _with_addresses(np.zeros(len(self.tables.buffers), np.uintp), self._constants)
@@ -76,20 +91,37 @@ class CpuExecutable:
     def runner(self) -> CpuRunner:
         return CpuRunner(self)
 
+    def watch(self, job: NDArray) -> None:
+        """Lets `cancel` reach a job for as long as it lives."""
+        self._jobs[id(job)] = job
+        if self._is_cancelled:
+            job[driver.Job.CANCEL] = 1
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        for reference in self._jobs.valuerefs():  # a copy, since other threads may be adding jobs
+            if (job := reference()) is not None:
+                job[driver.Job.CANCEL] = 1
+
     def plan(self, sizes: Sizes) -> Plan:
         plan = self._plans.get(sizes.key)
         if plan is None:
-            sized = self.tables.sized(sizes, self.threads)
-            edges = sum(sizes[kind.nbytes] for kind in (*self.inputs, *self.outputs))
-            tables_bytes = sum(sizes[buffer.nbytes] for buffer in self.tables.buffers if buffer.kind == "table")
-            needed = sized.arena_bytes + sized.scratch_bytes * self.threads + edges + tables_bytes
-            check_limit(self.settings.limits, "memory", needed, "the working memory in bytes")
-            tables = self._contents("table", sizes)
-            plan = Plan(sized, _with_addresses(self._bases.copy(), tables), list(tables.values()))
+            plan = self._new_plan(sizes)
             if len(self._plans) >= _KEPT_PLANS:
                 self._plans = {}
             self._plans[sizes.key] = plan
         return plan
+
+    def _new_plan(self, sizes: Sizes) -> Plan:
+        sized = self.tables.sized(sizes, self.threads)
+        memory_bytes = sized.arena_bytes + sized.scratch_bytes * self.threads
+        edges = sum(sizes[kind.nbytes] for kind in (*self.inputs, *self.outputs))
+        tables_bytes = sum(sizes[buffer.nbytes] for buffer in self.tables.buffers if buffer.kind == "table")
+        check_limit(self.settings.limits, "memory", memory_bytes + edges + tables_bytes, "the working memory in bytes")
+        tables = self._contents("table", sizes)
+        bases = _with_addresses(self._bases.copy(), tables)
+        shared_cycles = int(sized.cycles[sized.calls[:, driver.Call.CHUNKS] > 1].sum())
+        return Plan(sized, bases, list(tables.values()), memory_bytes, shared_cycles, _slices(sized.cycles))
 
     def outline(self, sizes: Sizes) -> Outline:
         sized = self.tables.sized(sizes, self.threads)
@@ -102,6 +134,11 @@ class CpuExecutable:
 
     def work(self, sizes: Sizes) -> list[Work]:
         return [_work(call, sizes) for call in self.tables.schedule.calls]
+
+
+def _slices(cycles: NDArray) -> list[tuple[int, int]]:
+    ends = (np.flatnonzero(np.diff(np.cumsum(cycles) // _SLICE_CYCLES)) + 1).tolist()
+    return list(zip([0, *ends], [*ends, len(cycles)]))
 
 
 def _with_addresses(bases: NDArray, arrays: dict[int, NDArray]) -> NDArray:

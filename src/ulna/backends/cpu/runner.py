@@ -2,76 +2,41 @@
 
 from __future__ import annotations
 
-import time
+import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from ctypes import addressof, c_char, c_void_p
+from time import monotonic
+from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Timing
-from ulna.codegen.driver import Call, Job
+from ulna.backends.protocol import Closed, Timing
+from ulna.codegen.driver import Job
+from ulna.codegen.kernel import Status
 from ulna.errors import InputError
 from ulna.ir.sizes import Sizes
 from ulna.native.memory import address_of, aligned_zeros
 from ulna.native.pool import clock_words
 
 if TYPE_CHECKING:
-    from ulna.backends.cpu.executable import CpuExecutable
+    from ulna.backends.cpu.executable import CpuExecutable, Plan
 
-_STAGED_BYTES = 24 << 10  # Copying less than this is quicker than asking NumPy for an array's address.
-_SLICE_CYCLES = 200_000_000  # A longer run returns to Python now and then, so that Ctrl-C is prompt.
+_KEPT_BINDINGS = 64
+_STAGED_BYTES = 16 << 10  # Copying less than this is quicker than asking for an array's address.
 _WAKING_CYCLES = 700_000  # A shorter run gains too little from helpers that must first wake up.
 _STREAK_SECONDS = 60e-6  # Runs that follow each other this closely keep the helpers awake, and so gain anyway.
 
+_first_byte = c_char.from_buffer
+
 
 class CpuRunner:
+    """One block of memory, as large as the largest run so far, and a binding to it for each recent set of sizes."""
+
     def __init__(self, executable: CpuExecutable) -> None:
         self._executable = executable
-        self._lead, self._pool, self._threads = executable.lead, executable.pool, executable.threads
-        self._job = aligned_zeros(Job.WORDS, np.uint64)
-        self._job_address = address_of(self._job)
         self._memory = aligned_zeros(0)
-        self._sizes: Sizes | None = None
-        self._last_end = 0.0
-
-    def _bind(self, sizes: Sizes) -> None:
-        """Points the job at the tables and the memory for these sizes."""
-        self._sizes = None
-        executable, job = self._executable, self._job
-        self._plan = plan = executable.plan(sizes)
-        sized = plan.sized
-        scratch_bytes = sized.scratch_bytes * self._threads
-        if len(self._memory) < sized.arena_bytes + scratch_bytes:
-            self._memory = aligned_zeros(0)  # The old block goes before the new one comes.
-            self._memory = aligned_zeros(sized.arena_bytes + scratch_bytes, alignment=4096)
-        start = address_of(self._memory)
-        self._bases = plan.bases.copy()
-        self._bases[executable.tables.arena_numbers] = np.array(sized.offsets, np.uintp) + np.uintp(start)
-        self._stage_small_arrays(sizes)
-        self._shared_cycles = int(sized.cycles[sized.calls[:, Call.CHUNKS] > 1].sum())
-        ends = np.flatnonzero(np.diff(np.cumsum(sized.cycles) // _SLICE_CYCLES)) + 1
-        self._slices = list(zip([0, *ends.tolist()], [*ends.tolist(), len(sized.calls)])) if len(ends) else None
-        tables = sized.calls, sized.arguments, executable.kernel_addresses, self._bases
-        job[[Job.CALLS, Job.ARGUMENTS, Job.KERNELS, Job.BASES]] = [address_of(table) for table in tables]
-        job[[Job.SCRATCH, Job.SCRATCH_STRIDE]] = start + sized.arena_bytes, sized.scratch_bytes
-        job[[Job.THREADS, Job.FIRST, Job.LAST]] = self._threads, 0, len(sized.calls)
-        job[Job.TEAM] = self._pool.team_address if self._pool and self._shared_cycles else 0
-        self._sizes = sizes
-
-    def _stage_small_arrays(self, sizes: Sizes) -> None:
-        """A small input or output has an array here that it is copied through. A large one is used where it lies."""
-        executable = self._executable
-        edges = [(sizes.shape(kind.shape), kind.dtype) for kind in (*executable.inputs, *executable.outputs)]
-        staged: list[NDArray | None] = []
-        for number, (shape, dtype) in enumerate(edges):
-            count = int(np.prod(shape))
-            array = aligned_zeros(count, dtype).reshape(shape) if count * dtype.itemsize <= _STAGED_BYTES else None
-            staged.append(array)
-            self._bases[number] = 0 if array is None else address_of(array)
-        count = len(executable.inputs)
-        self._staged_inputs, self._staged_outputs, self._output_types = staged[:count], staged[count:], edges[count:]
-        self._is_all_staged = all(array is not None for array in staged)
+        self._bindings: dict[tuple[int, ...], Binding] = {}
 
     def run(
         self,
@@ -80,60 +45,135 @@ class CpuRunner:
         out: Sequence[NDArray | None] | None = None,
         trace: list[Timing] | None = None,
     ) -> list[NDArray]:
-        if sizes is not self._sizes:
-            self._bind(sizes)
-        held = []
-        for number, staged in enumerate(self._staged_inputs):
-            if staged is None:
-                held.append(self._lend(number, np.require(inputs[number], requirements="CA")))
-            else:
-                staged[...] = inputs[number]
-        results = self._staged_outputs if self._is_all_staged else self._result_arrays(out)
-        if self._shared_cycles:
-            self._wake_helpers()
-        status = self._lead(self._job_address) if trace is None and not self._slices else self._run_slowly(trace)
-        if self._shared_cycles:
-            self._last_end = time.monotonic()
-        if status:
-            call = self._executable.tables.schedule.calls[int(self._job[Job.FAILED])]
-            raise InputError(f"node {', '.join(map(repr, call.origins))} ({call.name}): an index is out of range")
-        return [result if staged is None else staged.copy() for result, staged in zip(results, self._staged_outputs)]  # type: ignore[misc]
+        return (self._bindings.get(sizes.key) or self.bind(sizes)).run(inputs, out, trace)
 
-    def _lend(self, number: int, array: NDArray) -> NDArray:
+    def bind(self, sizes: Sizes) -> Binding:
+        if sizes.key not in self._bindings:
+            plan = self._executable.plan(sizes)
+            if len(self._memory) < plan.memory_bytes:
+                self._bindings, self._memory = {}, aligned_zeros(0)  # The old block goes before the new one comes.
+                self._memory = aligned_zeros(plan.memory_bytes, alignment=4096)
+            elif len(self._bindings) >= _KEPT_BINDINGS:
+                del self._bindings[next(iter(self._bindings))]
+            self._bindings[sizes.key] = Binding(self._executable, plan, sizes, self._memory)
+        return self._bindings[sizes.key]
+
+
+class Binding:
+    """A job that points at the tables and the memory for one set of sizes, and holds all that native code touches.
+
+    A small input or output is staged: it is copied through an array here. A large one is lent: used where it lies.
+    """
+
+    def __init__(self, executable: CpuExecutable, plan: Plan, sizes: Sizes, memory: NDArray) -> None:
+        self._executable, self._plan, self._sizes, self._memory = executable, plan, sizes, memory
+        self._lead, self._threads = executable.lead, executable.threads
+        self._pool = executable.pool if plan.shared_cycles else None
+        self._is_plain = self._pool is None and len(plan.slices) == 1
+        self._last_end = 0.0
+        start, sized = address_of(memory), plan.sized
+        bases = plan.bases.copy()
+        bases[executable.tables.arena_numbers] = np.array(sized.offsets, np.uintp) + np.uintp(start)
+        self._bases = bases.data
+        self._stage_small_arrays()
+        self._job = job = aligned_zeros(Job.WORDS, np.uint64)
+        tables = sized.calls, sized.arguments, executable.kernel_addresses, bases
+        job[[Job.CALLS, Job.ARGUMENTS, Job.KERNELS, Job.BASES]] = [address_of(table) for table in tables]
+        job[[Job.SCRATCH, Job.SCRATCH_STRIDE]] = start + sized.arena_bytes, sized.scratch_bytes
+        job[[Job.THREADS, Job.FIRST, Job.LAST]] = self._threads, 0, len(sized.calls)
+        job[Job.TEAM] = self._pool.team_address if self._pool else 0
+        self._job_address = c_void_p(address_of(job))
+        executable.watch(job)
+
+    def _stage_small_arrays(self) -> None:
+        executable = self._executable
+        self._types = [(self._sizes.shape(t.shape), t.dtype) for t in (*executable.inputs, *executable.outputs)]
+        edges = [(number, self._staged(number)) for number in range(len(self._types))]
+        self._inputs, self._outputs = edges[: len(executable.inputs)], edges[len(executable.inputs) :]
+        self._lent_outputs = [number for number, staged in self._outputs if staged is None]
+
+    def _staged(self, number: int) -> NDArray | None:
+        shape, dtype = self._types[number]
+        if math.prod(shape) * dtype.itemsize > _STAGED_BYTES:
+            return None
+        array = aligned_zeros(math.prod(shape), dtype).reshape(shape)
         self._bases[number] = address_of(array)
         return array
 
-    def _result_arrays(self, out: Sequence[NDArray | None] | None) -> list[NDArray | None]:
-        results = list(self._staged_outputs)
-        for index, staged in enumerate(results):
+    def run(
+        self,
+        inputs: Sequence[NDArray],
+        out: Sequence[NDArray | None] | None = None,
+        trace: list[Timing] | None = None,
+    ) -> list[NDArray]:
+        """Every run passes through here, and each call or comprehension costs a tenth of a microsecond."""
+        lent = {}
+        for number, staged in self._inputs:
             if staged is None:
-                array = out[index] if out else None
-                array = np.empty(*self._output_types[index]) if array is None else array
-                results[index] = self._lend(len(self._staged_inputs) + index, array)
+                lent[number] = self._lend(number, inputs[number])
+            else:
+                staged[...] = inputs[number]
+        for number in self._lent_outputs:
+            lent[number] = self._lend(number, self._target(number, out))
+        if trace is not None:
+            status = self._run_timed(trace)
+        else:
+            status = self._lead(self._job_address) if self._is_plain else self._run_slices()
+        if status:
+            self._fail(status)
+        results = []
+        for number, staged in self._outputs:
+            results.append(lent[number] if staged is None else staged.copy())
         return results
 
-    def _wake_helpers(self) -> None:
-        pool = self._pool
-        if pool and pool.ready < self._threads:
-            if self._shared_cycles >= _WAKING_CYCLES or time.monotonic() - self._last_end < _STREAK_SECONDS:
-                pool.wake(self._threads)
+    def _target(self, number: int, out: Sequence[NDArray | None] | None) -> NDArray:
+        (shape, dtype), place = self._types[number], number - len(self._inputs)
+        target = out[place] if out and place < len(out) else None
+        return np.empty(shape, dtype) if target is None or target.shape != shape else target
 
-    def _run_slowly(self, trace: list[Timing] | None) -> int:
-        """In slices, or with each call timed, or both."""
-        job, count = self._job, len(self._plan.sized.calls)
-        times = np.zeros((count if trace is not None else 0, self._threads, 2), np.int64)
-        job[[Job.TIMES, Job.CLOCK, Job.CLOCK_ID]] = address_of(times) if trace is not None else 0, *clock_words()
+    def _lend(self, number: int, array: NDArray) -> NDArray:
+        """Shows native code an array, or a dense copy of it, which the caller must hold until the run ends."""
+        shape, dtype = self._types[number]
+        if array.shape != shape or array.dtype != dtype:
+            raise InputError(f"an array is {array.dtype}{list(array.shape)} where {dtype}{list(shape)} is expected")
+        if array.flags.carray:
+            self._bases[number] = addressof(_first_byte(array.data))  # the quickest way, but only if it is writable
+        else:
+            array = np.require(array, requirements="CA")
+            self._bases[number] = address_of(array)
+        return array
+
+    def _run_slices(self) -> int:
+        pool, slices = self._pool, self._plan.slices
+        status = 0
+        for first, last in slices:
+            if len(slices) > 1:
+                self._job[[Job.FIRST, Job.LAST]] = first, last
+            if pool and pool.ready < self._threads and self._is_worth_waking():
+                pool.wake(self._threads)
+            if status := self._lead(self._job_address):
+                break
+        self._last_end = monotonic()
+        return status
+
+    def _is_worth_waking(self) -> bool:
+        return self._plan.shared_cycles >= _WAKING_CYCLES or monotonic() - self._last_end < _STREAK_SECONDS
+
+    def _run_timed(self, trace: list[Timing]) -> int:
+        times = np.zeros((len(self._plan.sized.calls), self._threads, 2), np.int64)
         try:
-            for first, last in self._slices or [(0, count)]:
-                job[[Job.FIRST, Job.LAST]] = first, last
-                self._wake_helpers()
-                if status := self._lead(self._job_address):
-                    return status
+            self._job[[Job.TIMES, Job.CLOCK, Job.CLOCK_ID]] = address_of(times), *clock_words()
+            status = self._run_slices()
         finally:
-            job[Job.TIMES] = 0
-        if trace is not None and self._sizes is not None:
-            work, spans = self._executable.work(self._sizes), times.tolist()
-            trace += [
-                Timing(work[call], *spans[call][thread], thread) for call, thread in np.argwhere(times[..., 0]).tolist()
-            ]
-        return 0
+            self._job[Job.TIMES] = 0
+        work = self._plan.work = self._plan.work or self._executable.work(self._sizes)
+        calls, threads = np.nonzero(times[..., 0])
+        starts, ends = times[calls, threads].T.tolist()
+        trace += map(Timing._make, zip(map(work.__getitem__, calls.tolist()), starts, ends, threads.tolist()))
+        return status
+
+    def _fail(self, status: int) -> NoReturn:
+        if status == Status.CANCELLED:
+            raise Closed
+        call = self._executable.tables.schedule.calls[int(self._job[Job.FAILED])]
+        raise InputError(f"node {', '.join(map(repr, call.origins))} ({call.name}): an index is out of range")

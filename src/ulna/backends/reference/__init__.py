@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Allocation, Outline, Segment, Settings, Timing, Work
+from ulna.backends.protocol import Allocation, Closed, Outline, Segment, Settings, Timing, Work
 from ulna.errors import InputError
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.limits import check_limit
@@ -38,6 +38,10 @@ class _Interpreter:
         self._last_use = {t: index for index, node in enumerate(segment.nodes) for t in (*node.outputs, *node.inputs)}
         self._last_use |= dict.fromkeys(segment.outputs, len(segment.nodes))
         self._checked: tuple[int, ...] | None = None
+        self._is_cancelled = False
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
 
     def compile(self) -> None:
         """There is nothing to compile."""
@@ -55,6 +59,8 @@ class _Interpreter:
         self._check_memory(sizes)
         values = dict(zip(self._segment.inputs, inputs))
         for index, node in enumerate(self._segment.nodes):
+            if self._is_cancelled:
+                raise Closed
             start = time.monotonic_ns()
             values.update(zip(node.outputs, _evaluate(node, values, sizes)))
             if trace is not None:

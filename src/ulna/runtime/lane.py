@@ -1,0 +1,62 @@
+"""From what a caller passes to what it gets back, in working memory that one thread uses at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numpy import ndarray
+from numpy.typing import NDArray
+
+from ulna.importers.source import TensorInfo
+from ulna.runtime.inputs import input_arrays
+from ulna.runtime.outputs import Targets
+from ulna.runtime.variants import Variants
+
+
+class Lane:
+    """With `keeps_state`, each run starts from the state that the last one left."""
+
+    def __init__(
+        self, variants: Variants, inputs: list[TensorInfo], outputs: list[TensorInfo], keeps_state: bool = False
+    ) -> None:
+        self.state: list[NDArray] | None = None
+        self._variants, self._inputs, self._outputs, self._keeps_state = variants, inputs, outputs, keeps_state
+        self._places = [(info.name, place) for place, info in enumerate(outputs)]
+        self._workspace = variants.workspace()
+
+    def run(self, given: Any, out: Any) -> dict[str, NDArray]:
+        """Arrays like those of the last run take the shortcut. It is written out, since calls would double its cost."""
+        shortcut, is_named = self._workspace.shortcut, type(given) is dict
+        if shortcut is None or len(shortcut.inputs) != (len(given) if is_named else 1):
+            return self._run_in_full(given, out)
+        arrays = []
+        for name, shape, dtype in shortcut.inputs:
+            array = given.get(name) if is_named else given
+            if type(array) is not ndarray or array.shape != shape or array.dtype != dtype:
+                del shortcut  # It holds memory that a larger run would replace.
+                return self._run_in_full(given, out)
+            arrays.append(array)
+        if shortcut.initial_state:
+            arrays += self.state or shortcut.initial_state
+        if out is None:
+            results = shortcut.run(arrays, None)
+        else:
+            targets = Targets(self._outputs, out)
+            results = targets.filled(shortcut.run(arrays, targets.direct(arrays)))
+        if self._keeps_state:
+            self.state = results[len(self._places) :]
+        named = {}
+        for name, place in self._places:
+            named[name] = results[place]
+        return named
+
+    def _run_in_full(self, given: Any, out: Any) -> dict[str, NDArray]:
+        arrays = input_arrays(self._inputs, given)
+        targets = None if out is None else Targets(self._outputs, out)
+        direct = targets.direct(arrays) if targets else None
+        results = self._variants.run(arrays, self.state, direct, workspace=self._workspace)
+        if targets:
+            results = targets.filled(results)
+        if self._keeps_state:
+            self.state = results[len(self._places) :]
+        return {name: results[place] for name, place in self._places}
