@@ -86,8 +86,10 @@ def _divide(k: Kernel, a: Value, b: Value) -> Value:
 
 def _to_integer(k: Kernel, x: Value, element: str) -> Value:
     """Saturates, and gives 0 for NaN."""
-    result = x.type._replace(element=element)
-    return k.call(f"llvm.fptosi.sat.{result.mangled}.{x.type.mangled}", result, x)
+    bits = int(element[1:]) - 1
+    # LLVM's saturating conversion takes one lane at a time on x86.
+    safe = k.select(x.differs(x) | (x >= 2.0**bits), 0.0, k.larger(x, -(2.0**bits)))
+    return k.select(x >= 2.0**bits, 2**bits - 1, safe.to(element))
 
 
 _OPERATIONS: dict[str, Callable[..., Value]] = {

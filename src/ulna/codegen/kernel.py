@@ -38,8 +38,10 @@ class Scalar(NamedTuple):
 
     @property
     def word(self) -> int:
-        if self.element == "f32":
-            return struct.unpack("<i", struct.pack("<f", self.value))[0]
+        if self.element[0] == "f":
+            return int.from_bytes(
+                struct.pack("<f" if self.element == "f32" else "<d", self.value), "little", signed=True
+            )
         return (int(self.value) + 2**63) % 2**64 - 2**63
 
 

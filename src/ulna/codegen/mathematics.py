@@ -69,13 +69,15 @@ def tanh(k: Kernel, x: Value) -> Value:
 
 
 def logistic(k: Kernel, x: Value) -> Value:
-    return 1.0 / (exp_of_negative(k, k.smaller(88.0, -x)) + 1.0)
+    return k.select(x < -87.3, 0.0, k.constant(1, "f32")) / (exp_of_negative(k, k.smaller(87.3, -x)) + 1.0)
 
 
 def erf(k: Kernel, x: Value) -> Value:
     x = clamp(k, x, -3.92, 3.92)
     square = x * x
-    return clamp(k, x * _polynomial(k, square, _ERF_TOP) / _polynomial(k, square, _ERF_BOTTOM), -1.0, 1.0)
+    ratio = x * _polynomial(k, square, _ERF_TOP) / _polynomial(k, square, _ERF_BOTTOM)
+    # The tails must be exactly ±1, since GELU multiplies what is left of them by any large number.
+    return clamp(k, k.select(square > 15.36, x, ratio), -1.0, 1.0)
 
 
 def log(k: Kernel, x: Value) -> Value:

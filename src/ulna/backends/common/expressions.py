@@ -68,7 +68,7 @@ def constant(value: Any, element: str) -> Expr:
     if isinstance(value, Dim):
         return Expr("constant", "i64", detail=value).to(element)
     with np.errstate(over="ignore"):
-        number = float(np.float32(value)) if element == "f32" else int(value)
+        number = float(np.float32(value)) if element == "f32" else float(value) if element == "f64" else int(value)
     return Expr("constant", element, detail=Scalar(number, element))
 
 

@@ -18,6 +18,7 @@ from ulna.ir.sizes import Dim, Shape, Size, bounds, product
 
 _TILE_ELEMENTS = 2048  # enough to make the cost of starting a tile vanish
 _CACHED_WEIGHT_BYTES = 192 << 10  # well within a second-level cache, beside the activations that stream through it
+_SMALLEST_GROUP_BYTES = 16 << 10  # Less is not worth another pass over the activations.
 _FEWEST_TILES = 16  # so that threads can share a call evenly
 _LONG = 1024  # what a free size is taken to be where its value decides only speed
 
@@ -105,6 +106,7 @@ def register_tile(dot: Dot, lanes: int, lines: int, line: int, columns: int, ste
 
 def _panel_cycles(dot: Dot, rows: int, vectors: int, steps: int) -> float:
     """The multiply-adds or the loads set the pace. Weights that come from farther than the first cache add to it."""
+    rows = count_lanes(rows, dot.rows_together)
     step = max(rows * vectors * dot.depth / dot.speed, (rows + vectors) / 2) + 0.3 * vectors + 0.1 * rows + 0.1
     return steps * step + 2 * rows * (vectors + vectors % 2 / 2) + 8
 
@@ -113,8 +115,9 @@ def panel_group(panels: Size, panel_bytes: Size, row_tiles: Size) -> int:
     """How many panels to work through for all rows at a time, or 0 for all of them."""
     if isinstance(panels, Dim):
         return 0
-    groups = count_of(panels * typical(panel_bytes), _CACHED_WEIGHT_BYTES)
-    groups = min(max(groups, count_of(_FEWEST_TILES, max(bounds(row_tiles)[0], 1))), panels)
+    weight_bytes = panels * typical(panel_bytes)
+    for_threads = min(count_of(_FEWEST_TILES, max(bounds(row_tiles)[0], 1)), weight_bytes // _SMALLEST_GROUP_BYTES)
+    groups = min(max(count_of(weight_bytes, _CACHED_WEIGHT_BYTES), for_threads), panels)
     return 0 if groups <= 1 else count_of(panels, groups)
 
 

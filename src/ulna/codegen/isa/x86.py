@@ -19,8 +19,7 @@ class MultiplyPairs(Dot):
     """`vpmaddwd`. With VNNI, LLVM joins it and the addition into `vpdpwssd`."""
 
     def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[sums.lanes]
-        return sums + k.call(f"llvm.x86.{name}", sums.type, activations, weights)
+        return sums + _multiply_pairs(k, activations, weights)
 
 
 @dataclass(frozen=True)
@@ -29,6 +28,23 @@ class MultiplyQuads(Dot):
 
     def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
         return k.call(f"llvm.x86.avx512.vpdpbusd.{32 * sums.lanes}", sums.type, sums, activations, weights)
+
+
+@dataclass(frozen=True)
+class MultiplyBytePairs(Dot):
+    """`vpmaddubsw`, and `vpmaddwd` to widen its sums: 32 products in three instructions, where words take four."""
+
+    saturates: bool = True
+
+    def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
+        name = "avx2.pmadd.ub.sw" if sums.lanes == 8 else "avx512.pmaddubs.w.512"
+        pairs = k.call(f"llvm.x86.{name}", Type("i16", 2 * sums.lanes), activations, weights)
+        return sums + _multiply_pairs(k, pairs, k.constant(1, *pairs.type))
+
+
+def _multiply_pairs(k: Kernel, a: Value, b: Value) -> Value:
+    name = "avx2.pmadd.wd" if a.lanes == 16 else "avx512.pmaddw.d.512"
+    return k.call(f"llvm.x86.{name}", Type("i32", a.lanes // 2), a, b)
 
 
 @dataclass(frozen=True)
@@ -50,7 +66,13 @@ class X86(Isa):
         places = [lane - lane % len(landing) + landing[lane % len(landing)] for lane in range(x.lanes)]
         order = block.order or tuple(range(x.lanes))
         words = k.join(pairs).pick([places[order.index(i)] for i in range(x.lanes)])
-        return (k.larger(words, narrowing.low) + narrowing.offset).to(element)
+        stored = k.larger(words, narrowing.low) + narrowing.offset
+        if element == "i16" or stored.lanes > 16:
+            return stored.to(element)
+        # LLVM does not know that the values fit a byte, and would mask them before packing.
+        halves = [stored.pick([(first + lane) % stored.lanes for lane in range(8)]) for first in (0, 8)]
+        name = "packuswb" if element == "u8" else "packsswb"
+        return k.call(f"llvm.x86.sse2.{name}.128", Type(element, 16), *halves).pick(range(stored.lanes))
 
     def _convert(self, k: Kernel, x: Value) -> Value:
         """To the nearest integer, ties to even."""
@@ -81,6 +103,7 @@ _AVX2 = X86(
     vector_bytes=32,
     float_dot=Dot("f32", "f32", "f32", ((6, 2), (4, 3), (10, 1))),
     word_dot=MultiplyPairs("i16", "i16", "i32", ((5, 2), (3, 3), (10, 1)), depth=2, speed=3),
+    byte_dot=MultiplyBytePairs("u8", "i8", "i32", ((5, 2), (3, 3), (10, 1)), depth=4, speed=4),
 )
 _AVX512_TILES = ((8, 2), (8, 3), (6, 4), (10, 1))
 _AVX512 = X86(
@@ -92,6 +115,7 @@ _AVX512 = X86(
     registers=32,
     float_dot=Dot("f32", "f32", "f32", _AVX512_TILES),
     word_dot=MultiplyPairs("i16", "i16", "i32", _AVX512_TILES, depth=2, speed=2),
+    byte_dot=MultiplyBytePairs("u8", "i8", "i32", _AVX512_TILES, depth=4, speed=2.7),
 )
 
 INSTRUCTION_SETS = (

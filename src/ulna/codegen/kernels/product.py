@@ -10,26 +10,30 @@ from ulna.codegen.formula import Access, BoundFormula, Formula
 from ulna.codegen.function import Variable
 from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import Kernel, Spec, count_of, offset_of
-from ulna.codegen.values import Extent, Pointer, Value, bytes_of
+from ulna.codegen.values import Extent, Pointer, Value
 from ulna.ir.sizes import product
 
 _UNROLLED_PRODUCTS = 40  # vector steps in a loop's body: enough to hide the loop, few enough to compile quickly
 _CHAINS = 8  # float sums in flight, to cover the latency of two multiply-add units
+CORRECTION_WORDS = 8
 
 
 @dataclass(frozen=True)
 class Weights:
     """Where the weights lie, in elements that may be narrower than the dot's and are then widened as they load.
 
-    A panel holds the weights of one tile's columns. Packed panels are whole, start with the sums' first values if
-    `has_bias`, and have their columns in the order that `panel_order` gives.
+    A panel holds the weights of one tile's columns. Packed panels are whole, start with the sums' first values, and
+    have their columns in the order that `panel_order` gives.
+
+    For a dot that saturates, `CORRECTION_WORDS` 32-bit words follow the first values. They start with the number
+    of extra steps, and their distance in words from the panel. An extra step is its weights, and as many words
+    again that start with its tap's coordinates and its step.
     """
 
     access: Access
     panel_stride: Extent
     step_stride: Extent
     is_packed: bool = True
-    has_bias: bool = False
 
 
 def pieces(isa: Isa, dot: Dot, columns: int, reorder: bool) -> Iterator[tuple[int, Block]]:
@@ -155,11 +159,13 @@ class Product(Spec):
         dot, lanes = self.dot, k.isa.lanes_of(self.dot)
         vectors = block.lanes // lanes
         first = zeros = [k.constant(0, dot.sum, lanes)] * vectors
-        if self.weights.has_bias:
-            first = [(panel.to(dot.sum) + vector * lanes).load(lanes) for vector in range(vectors)]
-            panel += self.width * bytes_of(dot.sum) // bytes_of(panel.element)
+        head = panel.to(dot.sum)
+        if self.weights.is_packed:
+            first = [(head + vector * lanes).load(lanes) for vector in range(vectors)]
+            panel = (head + self.width + CORRECTION_WORDS * getattr(dot, "saturates", False)).to(panel.element)
         count = max(1, _CHAINS // (len(rows) * vectors)) if dot.sum == "f32" else 1
-        chains = [[list(map(k.variable, zeros if chain else first)) for _ in rows] for chain in range(count)]
+        starts = [dot.rearranged([zeros if chain else first] * len(rows)) for chain in range(count)]
+        chains = [[list(map(k.variable, row)) for row in start] for start in starts]
         steps = count_of(self.depth, dot.depth)
         unrolled = self._unrolled_steps(steps, len(rows) * vectors, count)
         counts, strides = [count for count, _ in self.taps], [stride for _, stride in self.taps]
@@ -167,14 +173,26 @@ class Product(Spec):
         for tap in k.nest(counts):
             offset, weights = offset_of(tap, strides), panel + offset_of(tap, weight_strides)
             for step, length in _stretches(k, steps, unrolled):
-                along = offset + step * dot.depth
-                here = [row + along for row in rows] if self.span > 1 else self._moved(rows, along)
+                here = self._moved(rows, offset + step * dot.depth)
                 self._take_steps(k, chains, here, weights + step * self.weights.step_stride, block, length)
-        return [[sum((v.value for v in rest), one.value) for one, *rest in zip(*row)] for row in zip(*chains)]
+        if getattr(dot, "saturates", False):
+            self._correct(k, chains, rows, head, block)
+        totals = [[sum((v.value for v in rest), one.value) for one, *rest in zip(*row)] for row in zip(*chains)]
+        return dot.rearranged(totals)
+
+    def _correct(self, k: Kernel, chains: list, rows: list[Pointer], head: Pointer, block: Block) -> None:
+        """Adds the part of the weights that had to be left out so that no pair can saturate."""
+        count, distance = ((head + self.width + word).load().to(k.index.element) for word in (0, 1))
+        strides = [*(stride for _, stride in self.taps), self.dot.depth]
+        for index in k.loop(0, count):
+            extra = head + distance + index * (self.width + CORRECTION_WORDS)
+            place = [(extra + self.width + axis).load().to(k.index.element) for axis in range(len(strides))]
+            self._take_steps(k, chains, self._moved(rows, offset_of(place, strides)), extra.to("i8"), block, 1)
 
     def _moved(self, rows: list[Pointer], along: Extent) -> list[Pointer]:
-        """Rows at a fixed distance share one register."""
-        first = rows[0] + along
+        if self.span > 1:
+            return [row + along for row in rows]
+        first = rows[0] + along  # Rows at a fixed distance share one register.
         return [first + row * self.input.strides[-1] for row in range(len(rows))]
 
     def _unrolled_steps(self, steps: Extent, products: int, chains: int) -> int:

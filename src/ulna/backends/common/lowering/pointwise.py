@@ -53,7 +53,7 @@ _UNARY: dict[str, Callable[..., Expr]] = {
     "softplus": _softplus,
     "gelu": lambda x: x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1.0),
     "gelu_tanh": _gelu_tanh,
-    "hard_swish": lambda x: x * clamp(x + 3.0, 0.0, 6.0) / 6.0,
+    "hard_swish": lambda x: x * clamp(x * (1 / 6) + 0.5, 0.0, 1.0),
     "hard_sigmoid": lambda x, slope, offset: clamp(x * slope + offset, 0.0, 1.0),
     "leaky_relu": lambda x, slope: select(x < 0, x * slope, x),
     "elu": lambda x, alpha: select(x < 0, apply("expm1", x) * alpha, x),

@@ -8,13 +8,16 @@ from collections.abc import Callable
 from ulna.backends.common.lowering.types import is_depthwise
 from ulna.backends.common.tasks import Task
 from ulna.backends.cpu.lowering import detection, products, sliding
+from ulna.backends.cpu.lowering.winograd import winograd_for
 from ulna.codegen.isa import Isa
 from ulna.ir.graph import Node
 from ulna.ops.products import Conv
 
 
 def _lower_convolution(node: Node, isa: Isa) -> Task:
-    return sliding.Depthwise(node, isa) if is_depthwise(node) else products.Convolution(node, isa)
+    if is_depthwise(node):
+        return sliding.Depthwise(node, isa)
+    return winograd_for(node, isa) or products.Convolution(node, isa)
 
 
 def lowerings_for(isa: Isa) -> dict[type, Callable[[Node], Task]]:

@@ -7,28 +7,35 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ulna.codegen.kernels.product import CORRECTION_WORDS
 from ulna.native.memory import aligned_zeros
 
+PADDING = -1
+_PAIR_LIMIT = 128  # 255 times this is the most that a saturating 16-bit sum holds
 
-def pack_panels(steps: NDArray, first_values: NDArray, lanes: Sequence[int], width: int) -> NDArray:
-    """Packs `steps`, which is [columns, steps, depth], into panels of `width` lanes.
 
-    `lanes` gives the column for each lane of each panel, with a number past the last column for padding. A panel
-    is its lanes' first values, and then for each step each lane's `depth` weights.
+def pack_panels(steps: NDArray, heads: NDArray, lanes: NDArray) -> NDArray:
+    """Packs `steps`, which is [columns, steps, depth], into panels.
+
+    `lanes` gives the column for each lane of each panel, or `PADDING`. A panel is its row of `heads`, and then for
+    each step each lane's `depth` weights.
     """
-    columns, count, depth = steps.shape
-    sources = np.asarray(lanes).reshape(-1, width)
-    head = width * first_values.itemsize
-    packed = aligned_zeros(len(sources) * (head + count * width * depth * steps.itemsize)).reshape(len(sources), -1)
+    (_, count, depth), (panels, width) = steps.shape, lanes.shape
+    head = heads.view(np.uint8)
+    packed = aligned_zeros(head.size + lanes.size * count * depth * steps.itemsize).reshape(panels, -1)
+    packed[:, : head.shape[1]] = head
     # A step's weights move as one wide integer, which NumPy transposes several times as fast.
     unit = f"u{depth * steps.itemsize}"
-    rows, bodies = np.ascontiguousarray(steps).view(unit)[..., 0], packed[:, head:].view(unit)
-    for panel, source in enumerate(sources):
-        used = source < columns
-        chosen = slice(None) if used.all() else used
-        packed[panel, :head].view(first_values.dtype)[chosen] = first_values[source[chosen]]
-        bodies[panel].reshape(count, width)[:, chosen] = rows[source[chosen]].T
+    rows, bodies = np.ascontiguousarray(steps).view(unit)[..., 0], packed[:, head.shape[1] :].view(unit)
+    for body, columns, is_whole in zip(bodies.reshape(panels, count, width), lanes, (lanes != PADDING).all(1)):
+        used = slice(None) if is_whole else columns != PADDING
+        body[:, used] = rows[columns[used]].T
     return packed.ravel()
+
+
+def by_lane(values: NDArray, lanes: NDArray) -> NDArray:
+    """One value for each column, as one for each lane of each panel."""
+    return np.where(lanes == PADDING, 0, values[lanes]).astype(values.dtype)
 
 
 def whole_steps(weights: NDArray, run: int, depth: int) -> NDArray:
@@ -37,3 +44,51 @@ def whole_steps(weights: NDArray, run: int, depth: int) -> NDArray:
     if run % depth:
         runs = np.pad(runs, [(0, 0), (0, 0), (0, -run % depth)])
     return runs.reshape(len(weights), -1, depth)
+
+
+def may_saturate(steps: NDArray) -> NDArray:
+    """For each column and step, whether a pair of its int16 weights could saturate, or one is no byte."""
+    first, second = steps[..., 0::2], steps[..., 1::2]
+    is_large = (np.abs(first + second) > _PAIR_LIMIT) | (np.maximum(np.abs(first), np.abs(second)) > 127)
+    return is_large[..., 0] | is_large[..., 1]
+
+
+def _safe_part(weights: NDArray) -> NDArray:
+    """As much of each pair as cannot saturate, whatever the activations are."""
+    part = np.clip(weights, -128, 127)
+    first, second = part[..., 0::2], part[..., 1::2]
+    np.clip(second, -_PAIR_LIMIT - np.minimum(first, 0), _PAIR_LIMIT - np.maximum(first, 0), out=second)
+    return part
+
+
+def pack_with_corrections(steps: NDArray, first_values: NDArray, lanes: NDArray, counts: Sequence[int]) -> NDArray:
+    """Packs int16 weights as bytes that cannot saturate, followed by extra steps that add what was cut off.
+
+    `counts` splits a step's number into the coordinates that the kernel finds its activations by.
+    """
+    columns, numbers = np.nonzero(may_saturate(steps))
+    safe = steps.astype(np.int8)
+    safe[columns, numbers] = _safe_part(steps[columns, numbers])
+    panel_of = np.zeros(len(steps), np.int64)
+    panel_of[lanes[lanes != PADDING]] = np.nonzero(lanes != PADDING)[0]
+    panels, numbers = np.divmod(np.unique(panel_of[columns] * steps.shape[1] + numbers), steps.shape[1])
+    places = lanes[panels], numbers[:, None]
+    rest = (steps[places] - safe[places]) * (lanes[panels] != PADDING)[..., None]
+    owners, records = [panels[:0]], [np.zeros((0, lanes.shape[1] + CORRECTION_WORDS), np.int32)]
+    while (left := rest.any((1, 2))).any():
+        panels, numbers, rest = panels[left], numbers[left], rest[left]
+        part = _safe_part(rest)
+        where = np.zeros((len(part), CORRECTION_WORDS), np.int32)
+        where[:, : len(counts)] = np.transpose(np.unravel_index(numbers, counts))
+        owners.append(panels)
+        records.append(np.hstack([part.astype(np.int8).view(np.int32)[..., 0], where]))
+        rest = rest - part
+    owner = np.concatenate(owners)
+    table = np.concatenate(records)[np.argsort(owner, kind="stable")]
+    heads = np.hstack([by_lane(first_values, lanes), np.zeros((len(lanes), CORRECTION_WORDS), np.int32)])
+    each, panel_words = np.bincount(owner, minlength=len(lanes)), heads.shape[1] + lanes.shape[1] * steps.shape[1]
+    heads[:, -CORRECTION_WORDS] = each
+    heads[:, 1 - CORRECTION_WORDS] = (
+        np.arange(len(lanes), 0, -1) * panel_words + (each.cumsum() - each) * table.shape[1]
+    )
+    return np.concatenate([pack_panels(safe, heads, lanes), table.view(np.uint8).ravel()])

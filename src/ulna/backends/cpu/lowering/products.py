@@ -2,26 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ulna.backends.common.expressions import Expr, Flattened, constant, flatten
 from ulna.backends.common.layout import arena_view
 from ulna.backends.common.tasks import Anchor, Unlowerable, Wish
-from ulna.backends.common.views import Buffer, Storage, View, coalesce
-from ulna.backends.cpu.lowering.packing import pack_panels, whole_steps
+from ulna.backends.common.views import Storage, View
+from ulna.backends.cpu.lowering.matrices import Constants, Rows, multiply
 from ulna.backends.cpu.lowering.sums import Sums
-from ulna.backends.cpu.tiling import RegisterTile, panel_group, register_tile, typical
-from ulna.codegen.formula import Access
 from ulna.codegen.isa import Isa
 from ulna.codegen.kernel import count_of
-from ulna.codegen.kernels.product import Product, Weights, panel_order
-from ulna.codegen.values import bytes_of
 from ulna.ir.graph import Node, Tensor
-from ulna.ir.sizes import Dim, Shape, Size, bounds, product
+from ulna.ir.sizes import Size, bounds, product
 from ulna.ops.products import Conv, FullyConnected, MatMul
 from ulna.ops.window import Window
 
@@ -29,13 +23,6 @@ if TYPE_CHECKING:
     from ulna.backends.common.schedule import Scheduler
 
 _FEW_ROWS = 8  # With no more rows than this, loading the weights takes longer than multiplying them.
-
-
-class Rows(NamedTuple):
-    """The rows to multiply: a view whose last axis is one run of activations, and loops over a row's runs."""
-
-    view: View
-    taps: tuple[tuple[int, Size], ...] = ()
 
 
 def border_of(window: Window) -> Any:
@@ -49,7 +36,7 @@ class _Multiplying(Anchor):
         super().__init__(node)
         is_narrow = weights is not None and bounds(product(node.output.shape[:-1]))[0] <= _FEW_ROWS
         self.sums = Sums(node, isa, weights, depth, takes_bytes=True, is_narrow=is_narrow)
-        self.isa, self.dot, self.depth = isa, self.sums.dot, depth
+        self.isa, self.dot = isa, self.sums.dot
 
     def wish(self, tensor: Tensor) -> Wish | None:
         if tensor is not self.sums.x:
@@ -62,96 +49,15 @@ class _Multiplying(Anchor):
     def _read_input(self, scheduler: Scheduler) -> View:
         return scheduler.read(self.sums.x, self.wish(self.sums.x) or Wish())
 
-    def _multiply(self, scheduler: Scheduler, rows: Rows, flat: Flattened, matrices: View | int) -> None:
-        """`matrices` is [*grid, steps, columns * depth] for computed weights, or else the number of groups."""
-        *places, columns = flat.views[-1].shape
-        picks = matrices.strides[:-2] if isinstance(matrices, View) else (int(matrices > 1), *[0] * len(places))
-        lists = [rows.view.strides[:-1], picks[: len(places)], *(each[:-1] for each in flat.strides)]
-        grid, (x_strides, picks, *strides) = _grid(places, lists)
-        run, lanes = rows.view.shape[-1], self.isa.lanes_of(self.dot)
-        steps = product(count for count, _ in rows.taps) * count_of(run, self.dot.depth)
-        tile = self._tile(grid, picks, columns, steps)
-        width = tile.vectors * lanes
-        if isinstance(matrices, View):
-            access = Access(matrices.storage.element, picks)
-            layout = Weights(access, width * self.dot.depth, matrices.strides[-2], is_packed=False)
-            weights = matrices.buffer, matrices.byte_offset
-        else:
-            layout, buffer = self._packed(scheduler, matrices, picks, int(run), int(steps), width, flat)
-            weights = buffer, 0
-        panel_bytes = steps * width * self.dot.depth * bytes_of(layout.access.element)
-        row_tiles = product(grid[: -tile.span]) * count_of(product(grid[-tile.span :]), tile.rows)
-        spec = Product(
-            self.dot,
-            grid,
-            Access(rows.view.storage.element, x_strides),
-            rows.taps,
-            run,
-            layout,
-            columns,
-            (tile.rows, tile.vectors),
-            width,
-            tile.span,
-            panel_group(count_of(columns, width), panel_bytes, row_tiles),
-            flat.formula([(*each, view.strides[-1]) for each, view in zip(strides, flat.views)]),
-        )
-        results = product(places) * columns
-        scheduler.call(
-            spec,
-            [(rows.view.buffer, rows.view.byte_offset), weights, *flat.buffers],
-            results=results,
-            cycles=results * (10 * self.depth + 3 * flat.weight) // int(10 * lanes * self.dot.speed)
-            + weights[0].nbytes // 32,
-            moved=self.sums.x.type.size * bytes_of(self.dot.activation)
-            + weights[0].nbytes
-            + sum(view.nbytes for view in flat.views),
-            multiply_adds=results * self.depth,
-            arithmetic=self.sums.arithmetic,
-        )
+    def _multiply(
+        self, scheduler: Scheduler, rows: Rows, flat: Flattened, weights: View | None, groups: int = 1
+    ) -> None:
+        def make() -> tuple[NDArray, NDArray]:
+            stored = self.sums.stored_weights()
+            return stored, self.sums.first_values(stored)
 
-    def _tile(self, grid: Shape, picks: Shape, columns: Size, steps: Size) -> RegisterTile:
-        can_span = len(grid) > 1 and picks[-2] == 0 and not any(isinstance(size, Dim) for size in grid[-2:])
-        lines, lanes = typical(grid[-2]) if can_span else 1, self.isa.lanes_of(self.dot)
-        line = grid[-1] if isinstance(grid[-1], int) else 840  # a free length favours no number of rows
-        return register_tile(self.dot, lanes, lines, line, typical(columns), typical(steps))
-
-    def _packed(
-        self, scheduler: Scheduler, groups: int, picks: Shape, run: int, steps: int, width: int, flat: Flattened
-    ) -> tuple[Weights, Buffer]:
-        sums, dot, columns = self.sums, self.dot, int(flat.views[-1].shape[-1])
-        reorder, size = flat.narrowing is not None, bytes_of(sums.weight_element)
-        panel = width * bytes_of(dot.sum) // size + steps * width * dot.depth
-        matrix = count_of(columns, width) * panel
-
-        def content(sizes: object) -> NDArray:
-            lanes = [
-                first + column
-                for first in range(0, columns, width)
-                for column in panel_order(self.isa, dot, min(width, columns - first), width, reorder)
-            ]
-            stored = sums.stored_weights()
-            parts = zip(
-                np.split(whole_steps(stored, run, dot.depth), groups), np.split(sums.first_values(stored), groups)
-            )
-            packed = [pack_panels(weights, first, lanes, width) for weights, first in parts]
-            return packed[0] if groups == 1 else np.concatenate(packed)
-
-        key = (*sums.key, groups, run, width, reorder)
-        buffer = scheduler.shared(key, lambda: Buffer("constant", groups * matrix * size, content=content))
-        access = Access(sums.weight_element, tuple(pick * matrix for pick in picks))
-        return Weights(access, panel, width * dot.depth, has_bias=True), buffer
-
-
-def _grid(places: Sequence[Size], strides: list[Shape]) -> tuple[Shape, list[Shape]]:
-    """Merges axes. A fixed line stays apart from a free batch, since its length then decides the tile."""
-    grid, merged = coalesce(
-        places,
-        strides,
-        lambda outer, inner: isinstance(outer, Dim) and bounds(inner)[0] >= 6 and isinstance(inner, int),
-    )
-    if not grid or merged[1][-1] != 0:  # The rows of a tile must share their weights.
-        return (*grid, 1), [(*each, 0) for each in merged]
-    return grid, merged
+        constants = Constants(self.sums.key, groups, self.sums.weight_element, make)
+        multiply(scheduler, self.isa, self.dot, rows, weights or constants, flat)
 
 
 class Convolution(_Multiplying):
@@ -179,7 +85,7 @@ class Convolution(_Multiplying):
         rows = Rows(x.restrided((groups, *places, run), (group_stride, x.strides[0], *steps, 1)), tuple(taps))
         flat = flatten(result, destination, self.node.output.shape)
         by_group = [v.restrided((groups, *places, width), (v.strides[-1] * width, *v.strides)) for v in flat.views]
-        self._multiply(scheduler, rows, flat._replace(views=by_group), groups)
+        self._multiply(scheduler, rows, flat._replace(views=by_group), None, groups)
 
 
 class _MatrixProduct(_Multiplying):
@@ -199,7 +105,7 @@ class _MatrixProduct(_Multiplying):
         rows = Rows(x.broadcast((*places, x.shape[-1])))
         flat = flatten(result, destination, shape)
         if self.sums.weights is not None:
-            self._multiply(scheduler, rows, flat, 1)
+            self._multiply(scheduler, rows, flat, None)
             return
         matrices = self._arranged(scheduler)
         batch = matrices.restrided((*matrices.shape[:-2], 1), (*matrices.strides[:-2], 0))

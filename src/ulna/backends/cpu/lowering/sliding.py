@@ -13,7 +13,7 @@ from ulna.backends.common.layout import arena_view
 from ulna.backends.common.lowering.types import require_computable, scale_of, value_range
 from ulna.backends.common.tasks import Anchor, Unlowerable, Wish
 from ulna.backends.common.views import Buffer, View
-from ulna.backends.cpu.lowering.packing import pack_panels
+from ulna.backends.cpu.lowering.packing import PADDING, by_lane, pack_panels
 from ulna.backends.cpu.lowering.products import border_of
 from ulna.backends.cpu.lowering.sums import Sums
 from ulna.backends.cpu.tiling import sliding_pixels
@@ -121,8 +121,10 @@ class Depthwise(_Sliding):
             taps = stored.reshape(channels, -1, self._rows, self._columns)
             grouped = np.stack([taps[..., row, column] * used for group in groups for (row, column), used in group], -1)
             order = lane_order(self.isa, dot, width) or range(width)
-            lanes = [first + lane for first in range(0, channels, width) for lane in order]
-            return pack_panels(grouped.reshape(channels, -1, dot.depth), self._sums.first_values(stored), lanes, width)
+            lanes = np.add.outer(range(0, channels, width), order)
+            lanes[lanes >= channels] = PADDING
+            heads = by_lane(self._sums.first_values(stored), lanes)
+            return pack_panels(grouped.reshape(channels, -1, dot.depth), heads, lanes)
 
         weights = Buffer("constant", count_of(channels, width) * panel_bytes, content=content)
         self._slide(scheduler, x, result, destination, "dot", dot.sum, width, (dot, weights, self._sums.arithmetic))

@@ -15,7 +15,10 @@ from ulna.backends.common.expressions import Expr, constant, given, load, quanti
 from ulna.backends.common.lowering.types import require_computable, value_range
 from ulna.backends.common.tasks import Unlowerable
 from ulna.backends.common.views import Storage, dtype_of
+from ulna.backends.cpu.lowering.packing import may_saturate, whole_steps
 from ulna.codegen.isa import Dot, Isa
+from ulna.codegen.kernel import count_of
+from ulna.codegen.kernels.product import CORRECTION_WORDS
 from ulna.ir.graph import Node
 from ulna.ir.quantization import Encoding, scales_of, zero_points_of
 from ulna.ir.sizes import Size, bounds
@@ -23,6 +26,8 @@ from ulna.ops.products import is_in_sum, multipliers, offsets
 
 if TYPE_CHECKING:
     from ulna.backends.common.schedule import Scheduler
+
+_MOST_CORRECTIONS = 0.16  # With extra steps for a larger share of the steps, words are as quick as bytes.
 
 
 class Sums:
@@ -49,12 +54,16 @@ class Sums:
         if self.x.type.is_float and self._weights.quantization and weights is None:
             raise Unlowerable("quantized weights for floats must be constants")
         self._zero_points = zero_points_of(self._weights.quantization).ravel()
-        self.dot = self._choose_dot(isa, depth, takes_bytes and weights is not None)
+        self._is_bias_late = False
+        self.dot = self._choose_dot(isa, depth)
+        if takes_bytes and self.dot is isa.word_dot and isa.byte_dot and self._suits(isa.byte_dot, is_narrow):
+            self.dot = isa.byte_dot
         self.storage = self._choose_storage()
         self._shifts = self._weight_shifts()
         self.is_narrow = is_narrow and self._weights.dtype == np.int8 and not self._zero_points.any()
+        self.is_narrow &= self.dot.weight != "i8"
 
-    def _choose_dot(self, isa: Isa, depth: Size, takes_bytes: bool) -> Dot:
+    def _choose_dot(self, isa: Isa, depth: Size) -> Dot:
         if self.x.type.is_float:
             return isa.float_dot
         if max(self.x.dtype.itemsize, self._weights.dtype.itemsize) > 2:
@@ -65,21 +74,31 @@ class Sums:
             if not self.x.quantization:
                 raise Unlowerable(f"there is no product of {self.x.dtype} and {self._weights.dtype}")
             return isa.long_dot
-        if self.x.quantization and not self._fits_32_bits(depth, max(map(abs, ends[2:]))):
+        if not self.x.quantization:
+            return isa.word_dot
+        # Only the whole sum must fit 32 bits: on the way it may wrap around and come back.
+        bias = 0 if self._summed_bias is None else np.abs(self._summed_bias.astype(float)).max()
+        largest = bounds(depth)[1] * max(map(abs, ends[:2])) * max(map(abs, ends[2:]))
+        if largest + bias >= 2**31 and self.weights is not None:
+            largest = int(np.abs(self._centred(self.weights, np.int32)).sum(1).max()) * max(map(abs, ends[:2]))
+        if largest >= 2**31 or bias >= 2**52:
             return isa.long_dot
-        are_bytes = self.x.dtype.itemsize == self._weights.dtype.itemsize == 1
-        return isa.byte_dot if isa.byte_dot and takes_bytes and are_bytes else isa.word_dot
+        self._is_bias_late = largest + bias >= 2**31  # It is then added in float64, which is exact.
+        return isa.word_dot
 
-    def _fits_32_bits(self, depth: Size, largest_weight: int) -> bool:
-        """Only the whole sum must fit: on the way it may wrap around and come back."""
-        largest = max(map(abs, value_range(self.x)))
-        bias = np.abs(self._summed_bias.astype(float)) if self._summed_bias is not None else np.zeros(1)
-        if bounds(depth)[1] * largest * largest_weight + bias.max() < 2**31:
-            return True
-        if self.weights is None:
+    def _suits(self, byte_dot: Dot, is_narrow: bool) -> bool:
+        if self.weights is None or self.x.dtype.itemsize + self._weights.dtype.itemsize > 2:
             return False
-        rows = self.weights.reshape(len(self.weights), -1).astype(np.int32) - self._zero_points[:, None]
-        return bool((np.abs(rows).sum(1) * float(largest) + bias).max() < 2**31)
+        if not getattr(byte_dot, "saturates", False):
+            return True
+        # Two panels stand for all, since looking at every weight would slow down each load.
+        sample = whole_steps(self._centred(self.weights[:32], np.int16), self.weights[0].size, byte_dot.depth)
+        share = np.mean([may_saturate(panel).any(0) for panel in np.array_split(sample, count_of(len(sample), 16))])
+        return self.weights.ndim < CORRECTION_WORDS and bool(share < _MOST_CORRECTIONS * (3 if is_narrow else 1))
+
+    def _centred(self, weights: NDArray, dtype: type) -> NDArray:
+        rows = weights.reshape(len(weights), -1)
+        return np.subtract(rows, self._zero_points[: len(rows), None].astype(dtype), dtype=dtype, casting="unsafe")
 
     def _choose_storage(self) -> Storage:
         """Bytes are shifted into the range of the dot's type. Wider elements hold the centred value itself."""
@@ -90,9 +109,9 @@ class Sums:
 
     def _weight_shifts(self) -> NDArray:
         """What is taken off each channel's weights: the zero point, or if that leaves no byte, what does."""
-        if self.dot.weight != "i8" or self.weights is None or not self._zero_points.any():
-            natural = self._zero_points if self._weights.dtype != np.uint8 or self.dot.weight != "i8" else None
-            return np.full(1, 128) if natural is None else natural
+        is_centred = self._weights.dtype == np.int8 and not self._zero_points.any()
+        if self.dot.weight != "i8" or getattr(self.dot, "saturates", False) or self.weights is None or is_centred:
+            return self._zero_points
         rows = self.weights.reshape(len(self.weights), -1)
         return np.clip(self._zero_points, rows.max(1).astype(int) - 127, rows.min(1).astype(int) + 128)
 
@@ -113,7 +132,7 @@ class Sums:
     @property
     def key(self) -> tuple:
         """Nodes with equal keys can share their packed weights."""
-        return self._weights, self._bias, self.dot, self.storage, self.is_narrow
+        return self._weights, self._bias, self.x.quantization, self.dot, self.storage, self.is_narrow
 
     def stored_weights(self) -> NDArray:
         """The weights as the kernel multiplies them, as [outputs, everything else]."""
@@ -125,12 +144,12 @@ class Sums:
             return (rows.astype(np.int32) - self._zero_points[:, None]).astype("f") * scales_of(quantization).reshape(
                 -1, 1
             )
-        dtype = dtype_of(self.dot.weight)
+        dtype = dtype_of("i16" if getattr(self.dot, "saturates", False) else self.dot.weight)
         return np.subtract(rows, self._shifts[:, None].astype(dtype), dtype=dtype, casting="unsafe")
 
     def first_values(self, stored: NDArray) -> NDArray:
         """What each channel's sum starts from: the bias, less what the activations' offset will add."""
-        bias = None if self._is_scaled_after else self._summed_bias
+        bias = None if self._is_scaled_after or self._is_bias_late else self._summed_bias
         first = np.zeros(len(stored), np.float32 if self.x.type.is_float else np.int64) + (0 if bias is None else bias)
         if self.storage.offset:
             centred_sums = stored.sum(1, np.int64) + (self._shifts - self._zero_points) * stored.shape[1]
@@ -142,18 +161,24 @@ class Sums:
         """Narrow weights for floats are multiplied as whole numbers, so their scale and the bias come after."""
         return self.x.type.is_float and self.is_narrow
 
-    def expression(self, scheduler: Scheduler) -> Expr:
+    def expression(self, scheduler: Scheduler, has_first_values: bool = True) -> Expr:
         def per_channel(values: Any, element: str) -> Expr:
             array = np.asarray(values, dtype_of(element)).ravel()
-            return constant(array[0], element) if array.size == 1 else load(scheduler.constant(array))
+            return (
+                constant(array[0], element)
+                if array.size == 1
+                else load(scheduler.constant(array)._replace(storage=Storage(element)))
+            )
 
         total, bias = given("sum", self.dot.sum), self._bias
         if not self.x.type.is_float and (lacking := self._shifts - self._zero_points).any():
             total += given("row_sum", "i32") * per_channel(lacking, "i32")
         if self._is_scaled_after and self._weights.quantization:
             total *= per_channel(scales_of(self._weights.quantization), "f32")
-        is_started = self.weights is not None and self._summed_bias is not None and not self._is_scaled_after
-        if bias and not is_started and (self.x.type.is_float or is_in_sum(bias.type)):
+        is_started = has_first_values and self.weights is not None and not self._is_scaled_after
+        if self._is_bias_late:
+            total = total.to("f64") + per_channel(self._summed_bias, "f64")
+        elif bias and not (is_started and bias.value is not None) and (self.x.type.is_float or is_in_sum(bias.type)):
             total += scheduler.expression(bias).to(total.element)
         if not self.x.quantization:
             return total

@@ -1,0 +1,148 @@
+"""Emits one call of the product kernel: chooses its tile, and packs constant weights to suit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.backends.common.expressions import Flattened
+from ulna.backends.common.views import Buffer, View, coalesce
+from ulna.backends.cpu.lowering.packing import PADDING, by_lane, pack_panels, pack_with_corrections, whole_steps
+from ulna.backends.cpu.tiling import RegisterTile, panel_group, register_tile, typical
+from ulna.codegen.formula import Access
+from ulna.codegen.isa import Dot, Isa
+from ulna.codegen.kernel import count_of
+from ulna.codegen.kernels.product import CORRECTION_WORDS, Product, Weights, panel_order
+from ulna.codegen.values import bytes_of
+from ulna.ir.sizes import Dim, Shape, Size, product
+
+if TYPE_CHECKING:
+    from ulna.backends.common.schedule import Scheduler
+
+_SHORTEST_LINE = 6
+
+
+class Rows(NamedTuple):
+    """The rows to multiply: a view whose last axis is one run of activations, and loops over a row's runs."""
+
+    view: View
+    taps: tuple[tuple[int, Size], ...] = ()
+
+
+class Constants(NamedTuple):
+    """Constant weights: one matrix for each index along the grid's first axis, or one for all.
+
+    `make` gives the weights as [matrices * columns, depth], and each column's first value. Calls with equal keys
+    share them.
+    """
+
+    key: Hashable
+    matrices: int
+    element: str
+    make: Callable[[], tuple[NDArray, NDArray]]
+
+
+def multiply(
+    scheduler: Scheduler,
+    isa: Isa,
+    dot: Dot,
+    rows: Rows,
+    weights: Constants | View,
+    flat: Flattened,
+    name: str = "",
+) -> None:
+    """Computed weights are a view of [*grid, steps, columns * depth]. The grid is that of `flat`, less its columns."""
+    *places, columns = flat.views[-1].shape
+    picks = weights.strides[:-2] if isinstance(weights, View) else (int(weights.matrices > 1), *[0] * len(places))
+    lists = [rows.view.strides[:-1], picks[: len(places)], *(each[:-1] for each in flat.strides)]
+    grid, (x_strides, picks, *strides) = _grid(places, lists)
+    run, taps, lanes = rows.view.shape[-1], product(count for count, _ in rows.taps), isa.lanes_of(dot)
+    steps = taps * count_of(run, dot.depth)
+    tile = _tile(dot, lanes, grid, picks, columns, steps)
+    width = tile.vectors * lanes
+    if isinstance(weights, View):
+        layout = Weights(
+            Access(weights.storage.element, picks), width * dot.depth, weights.strides[-2], is_packed=False
+        )
+        buffer, offset = weights.buffer, weights.byte_offset
+    else:
+        (layout, buffer), offset = _packed(scheduler, isa, dot, weights, rows, picks, width, flat), 0
+    panel_bytes = steps * width * dot.depth * bytes_of(layout.access.element)
+    row_tiles = product(grid[: -tile.span]) * count_of(product(grid[-tile.span :]), tile.rows)
+    spec = Product(
+        dot,
+        grid,
+        Access(rows.view.storage.element, x_strides),
+        rows.taps,
+        run,
+        layout,
+        columns,
+        (tile.rows, tile.vectors),
+        width,
+        tile.span,
+        panel_group(count_of(columns, width), panel_bytes, row_tiles),
+        flat.formula([(*each, view.strides[-1]) for each, view in zip(strides, flat.views)]),
+    )
+    results = product(places) * columns
+    scheduler.call(
+        spec,
+        [(rows.view.buffer, rows.view.byte_offset), (buffer, offset), *flat.buffers],
+        name=name,
+        results=results,
+        cycles=results * (10 * taps * run + 3 * flat.weight) // int(10 * lanes * dot.speed) + buffer.nbytes // 32,
+        moved=rows.view.buffer.nbytes + buffer.nbytes + sum(view.nbytes for view in flat.views),
+        multiply_adds=results * taps * run,
+        arithmetic="float32" if dot.sum == "f32" else "int8",
+    )
+
+
+def _grid(places: Sequence[Size], strides: list[Shape]) -> tuple[Shape, list[Shape]]:
+    """Merges axes. A fixed line stays apart from a free batch, since its length then decides the tile."""
+
+    def keep_apart(outer: Size, inner: Size) -> bool:
+        return isinstance(outer, Dim) and isinstance(inner, int) and inner >= _SHORTEST_LINE
+
+    grid, merged = coalesce(places, strides, keep_apart)
+    if not grid or merged[1][-1] != 0:  # The rows of a tile must share their weights.
+        return (*grid, 1), [(*each, 0) for each in merged]
+    return grid, merged
+
+
+def _tile(dot: Dot, lanes: int, grid: Shape, picks: Shape, columns: Size, steps: Size) -> RegisterTile:
+    can_span = len(grid) > 1 and picks[-2] == 0 and not any(isinstance(size, Dim) for size in grid[-2:])
+    line = grid[-1] if isinstance(grid[-1], int) else 840  # A free length favours no number of rows.
+    return register_tile(dot, lanes, typical(grid[-2]) if can_span else 1, line, typical(columns), typical(steps))
+
+
+def _packed(
+    scheduler: Scheduler, isa: Isa, dot: Dot, weights: Constants, rows: Rows, picks: Shape, width: int, flat: Flattened
+) -> tuple[Weights, Buffer]:
+    columns, run, reorder = int(flat.views[-1].shape[-1]), int(rows.view.shape[-1]), flat.narrowing is not None
+    counts = [*(count for count, _ in rows.taps), count_of(run, dot.depth)]
+    head_bytes = width * bytes_of(dot.sum) + 4 * CORRECTION_WORDS * getattr(dot, "saturates", False)
+    panel = head_bytes // bytes_of(weights.element) + product(counts) * width * dot.depth
+    matrix = count_of(columns, width) * panel
+
+    def content(sizes: object) -> NDArray:
+        stored, first_values = weights.make()
+        steps, lanes = whole_steps(stored, run, dot.depth), _lanes(isa, dot, weights.matrices, columns, width, reorder)
+        if getattr(dot, "saturates", False):
+            return pack_with_corrections(steps, first_values, lanes, counts)
+        return pack_panels(steps, by_lane(first_values, lanes), lanes)
+
+    nbytes = weights.matrices * matrix * bytes_of(weights.element)
+    key = (weights.key, weights.matrices, run, width, reorder)
+    buffer = scheduler.shared(key, lambda: Buffer("constant", nbytes, content=content))
+    return Weights(Access(weights.element, tuple(pick * matrix for pick in picks)), panel, width * dot.depth), buffer
+
+
+def _lanes(isa: Isa, dot: Dot, matrices: int, columns: int, width: int, reorder: bool) -> NDArray:
+    """The column in each lane of each panel."""
+    whole, rest = divmod(columns, width)
+    orders = [panel_order(isa, dot, width, width, reorder)] * whole
+    orders += [panel_order(isa, dot, rest, width, reorder)] * bool(rest)
+    lanes = np.array(orders) + np.arange(0, columns, width)[:, None]
+    return np.where(lanes < columns, lanes + np.arange(matrices)[:, None, None] * columns, PADDING).reshape(-1, width)

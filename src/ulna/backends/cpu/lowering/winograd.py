@@ -1,0 +1,132 @@
+"""3x3 convolutions with many channels, by Winograd's method. On integers it is exact."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.backends.common.expressions import Expr, flatten, given
+from ulna.backends.common.layout import arena_view
+from ulna.backends.common.lowering.types import value_range
+from ulna.backends.common.tasks import Anchor, Wish
+from ulna.backends.common.views import Storage, View, dtype_of
+from ulna.backends.cpu.lowering.matrices import Constants, Rows, multiply
+from ulna.backends.cpu.lowering.sums import Sums
+from ulna.codegen.formula import Access
+from ulna.codegen.isa import Isa
+from ulna.codegen.kernel import count_of
+from ulna.codegen.kernels.winograd import Transform, WinogradInput, WinogradOutput
+from ulna.codegen.values import bytes_of
+from ulna.ir.graph import Node, Tensor
+from ulna.ir.sizes import Size, product
+from ulna.ops.products import Conv
+
+if TYPE_CHECKING:
+    from ulna.backends.common.schedule import Scheduler
+
+# For floats, points on either side of 1 lose less precision than the customary 1 and 2.
+_FLOAT_TRANSFORMS = (Transform((0.625, 1.5)), Transform((1,)))
+_INTEGER_TRANSFORMS = (Transform((1, 2), scale=24, last=4), Transform((1,), scale=2))
+_FREE_SIDE = 40  # what a free height or width is taken to be
+_WEIGHT_BYTES_PER_CYCLE = 6  # from memory, since larger weights push a large model out of the caches
+_CYCLES_PER_VECTOR = 3.5  # to transform a vector of a plane, and to carry it through the cache and back
+
+
+def winograd_for(node: Node, isa: Isa) -> WinogradConvolution | None:
+    """The convolution by the transform that promises most, or None if plain multiplying is as good."""
+    op, (x, weights, *_) = node.op, node.inputs
+    assert isinstance(op, Conv)
+    window, is_float = op.window, x.type.is_float
+    is_plain_3x3 = (window.kernel, window.strides, window.dilations, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
+    if not is_plain_3x3 or weights.value is None or not (is_float or (x.quantization and x.dtype.itemsize == 1)):
+        return None
+    dot = isa.float_dot if is_float else isa.word_dot
+    direct = dot if is_float or not isa.byte_dot or getattr(isa.byte_dot, "saturates", False) else isa.byte_dot
+    height, width = (size if isinstance(size, int) else _FREE_SIDE for size in node.output.shape[1:3])
+    outputs, channels = weights.value.shape[0], weights.value.shape[-1]
+
+    def product_cycles(places: int, taps: int, speed: float, element: str) -> float:
+        each = taps * channels * outputs
+        return max(each * places / (0.85 * speed * isa.lanes), each * bytes_of(element) / _WEIGHT_BYTES_PER_CYCLE)
+
+    def cycles(transform: Transform) -> float:
+        squares, planes = count_of(height, transform.side) * count_of(width, transform.side), (transform.side + 2) ** 2
+        vectors = squares * planes * (channels * bytes_of(dot.activation) + outputs * 4) / isa.vector_bytes
+        return product_cycles(squares, planes, dot.speed, dot.weight) + vectors * _CYCLES_PER_VECTOR
+
+    for transform in sorted(_FLOAT_TRANSFORMS if is_float else _INTEGER_TRANSFORMS, key=cycles):
+        if cycles(transform) < 0.9 * product_cycles(height * width, 9, direct.speed, direct.weight):
+            task = WinogradConvolution(node, isa, transform)
+            if is_float or task.is_exact():
+                return task
+    return None
+
+
+class WinogradConvolution(Anchor):
+    def __init__(self, node: Node, isa: Isa, transform: Transform) -> None:
+        super().__init__(node)
+        self._isa, self._transform = isa, transform
+        weights = node.inputs[1]
+        self._sums = Sums(node, isa, weights.value, product(weights.shape[1:]), takes_bytes=False, is_narrow=False)
+
+    def is_exact(self) -> bool:
+        """The transformed weights must fit 16 bits, and the sums 32 bits with the scale's powers of two."""
+        if self._sums.dot is not self._isa.word_dot:
+            return False
+        weights, scale = np.abs(self._sums.stored_weights()), self._transform.scale**2
+        growth = np.abs(self._transform.weight_matrix()).sum(1).max() ** 2
+        largest_sum = int(weights.sum(1).max()) * max(map(abs, value_range(self._sums.x)))
+        return bool(weights.max() * growth < 2**15) and largest_sum * (scale & -scale) < 2**31
+
+    def wish(self, tensor: Tensor) -> Wish | None:
+        """The border also rounds the picture up to whole squares."""
+        assert isinstance(self.node.op, Conv)
+        if tensor is not self._sums.x:
+            return None
+        sides = zip(self.node.op.window.padding, self.node.output.shape[1:3])
+        padding = [(before, after + -size % self._transform.side) for (before, after), size in sides]
+        return Wish(self._sums.storage, ((0, 0), *padding, (0, 0)))
+
+    def expression(self, scheduler: Scheduler) -> Expr:
+        return self._sums.expression(scheduler, has_first_values=False)
+
+    def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
+        dot, transform, title = self._sums.dot, self._transform, scheduler.title()
+        x = scheduler.read(self._sums.x, self.wish(self._sums.x) or Wish())
+        batch, height, width, outputs = self.node.output.shape
+        squares = (batch, count_of(height, transform.side), count_of(width, transform.side))
+        inputs = self._planes(product(squares), x.shape[-1], dot.activation)
+        sums = self._planes(product(squares), outputs, dot.sum)
+
+        spread = WinogradInput(
+            transform, squares, int(x.shape[-1]), Access(dot.activation, x.strides[:3]), inputs.strides[0]
+        )
+        self._call(scheduler, spread, [x, inputs], inputs, f"{title} (Winograd input)")
+        weights = Constants((self._sums.key, transform), int(sums.shape[0]), dot.weight, self._transformed_weights)
+        stores = flatten(given("sum", dot.sum), sums)
+        multiply(scheduler, self._isa, dot, Rows(inputs), weights, stores, f"{title} (Winograd products)")
+        flat = flatten(result, destination, self.node.output.shape)
+        formula = flat.formula(flat.strides)
+        gather = WinogradOutput(transform, (batch, height, width), int(outputs), dot.sum, sums.strides[0], formula)
+        self._call(scheduler, gather, [sums, *flat.views], sums, f"{title} (Winograd output)")
+
+    def _planes(self, squares: Size, channels: Size, element: str) -> View:
+        """Planes are an odd number of cache lines apart, so that they do not compete for the same cache sets."""
+        line, count = 64 // bytes_of(element), (self._transform.side + 2) ** 2
+        plane = (2 * count_of(squares * channels, 2 * line) + 1) * line
+        whole = arena_view((count, plane), Storage(element), "Winograd planes")
+        return whole.restrided((count, squares, channels), (plane, channels, 1))
+
+    def _call(self, scheduler: Scheduler, spec: object, views: list[View], planes: View, name: str) -> None:
+        buffers, moved = [(view.buffer, view.byte_offset) for view in views], sum(view.nbytes for view in views)
+        cycles = planes.nbytes * int(_CYCLES_PER_VECTOR) // self._isa.vector_bytes
+        scheduler.call(spec, buffers, name=name, results=planes.nbytes, cycles=cycles, moved=moved)
+
+    def _transformed_weights(self) -> tuple[NDArray, NDArray]:
+        dot, stored, matrix = self._sums.dot, self._sums.stored_weights(), self._transform.weight_matrix()
+        taps = stored.reshape(len(stored), 9, -1).transpose(1, 0, 2).astype(np.float32, order="C")
+        both_axes = np.kron(matrix, matrix) if dot.sum == "f32" else np.rint(np.kron(matrix, matrix))
+        planes = (both_axes.astype(np.float32) @ taps.reshape(9, -1)).reshape(-1, taps.shape[-1])
+        return planes.astype(dtype_of(dot.weight), copy=False), np.zeros(len(planes), dtype_of(dot.sum))
