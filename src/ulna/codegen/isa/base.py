@@ -20,6 +20,8 @@ class Dot:
         speed: Multiply-adds per cycle and lane, roughly, for deciding what is worth threads.
         steps_per_load: Above 1, activations are loaded as vectors and multiplied by lane.
         rows_together: Rows that one instruction serves. A tile with fewer takes as long.
+        saturates: Pairs of products are summed in 16 bits, so the packer keeps weights small enough, and adds the
+            rest in extra steps.
     """
 
     activation: str
@@ -30,6 +32,7 @@ class Dot:
     speed: float = 2
     steps_per_load: int = 1
     rows_together: int = 1
+    saturates: bool = False
 
     holds_no_sizes = True
 
