@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Sequence
 
@@ -40,14 +41,23 @@ class TfliteSource:
 
     def __init__(self, file: ModelFile, signature: str | None) -> None:
         self.model = parse_model(file.data)
-        entry = _choose_signature(self.model, signature)
+        self._file_metadata = read_metadata(self.model, file.data)
+        self._enter(_choose_signature(self.model, signature))
+
+    def of_subgraph(self, index: int) -> TfliteSource:
+        """The same file from another entry point, with inputs and outputs under their tensors' own names."""
+        source = copy.copy(self)
+        source._enter(Signature(self.model.subgraphs[index], {}, {}))
+        return source
+
+    def _enter(self, entry: Signature) -> None:
         self.subgraph = entry.subgraph
         check(len({*self.subgraph.inputs}) == len(self.subgraph.inputs), "a tensor is listed twice as an input")
         # Old converters never set `has_rank`, so its absence means an unknown rank only if some tensor has it.
         self._marks_ranks = any(tensor.has_rank for tensor in self.subgraph.tensors)
         self.inputs = self._infos(self.subgraph.inputs, entry.inputs, "input")
         self.outputs = self._infos(self.subgraph.outputs, entry.outputs, "output")
-        self.metadata = read_metadata(self.model, file.data)
+        self.metadata = dict(self._file_metadata)
         self._subgraphs = reachable(self.model, self.subgraph)
         for node in self.subgraph.operators:
             if node.name == DETECTION:

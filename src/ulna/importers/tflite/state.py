@@ -27,6 +27,24 @@ def resource_name(node: FileOperator) -> str:
     return f"{options.container}/{options.shared_name}".lstrip("/")
 
 
+def resources_of(model: FileModel, entry: Subgraph) -> set[str]:
+    """The resource variables that a run may read or change."""
+    subgraphs = reachable(model, entry, {"CALL_ONCE"})
+    return {resource_name(node) for subgraph in subgraphs for node in _nodes(subgraph, "VAR_HANDLE")}
+
+
+def resources_assigned_by(model: FileModel, entry: Subgraph) -> set[str] | None:
+    """The resource variables that a run may change, or None if that could be any."""
+    names = set()
+    for subgraph in reachable(model, entry, {"CALL_ONCE"}):
+        handles = {node.outputs: resource_name(node) for node in _nodes(subgraph, "VAR_HANDLE")}
+        for node in _nodes(subgraph, "ASSIGN_VARIABLE"):
+            if node.inputs[:1] not in handles:
+                return None
+            names.add(handles[node.inputs[:1]])
+    return names
+
+
 class Variables:
     """The value that each variable has at the point that translation has reached.
 
@@ -41,18 +59,7 @@ class Variables:
         self._emit = emit
         self._handles: dict[str, int] = {}
         self._state: dict[Hashable, State] = {}
-        self._assigned = self._assigned_by(entry)
-
-    def _assigned_by(self, entry: Subgraph) -> set[str] | None:
-        """The resource variables that a run may change, or None if that could be any."""
-        names = set()
-        for subgraph in reachable(self._model, entry, {"CALL_ONCE"}):
-            handles = {node.outputs: resource_name(node) for node in _nodes(subgraph, "VAR_HANDLE")}
-            for node in _nodes(subgraph, "ASSIGN_VARIABLE"):
-                if node.inputs[:1] not in handles:
-                    return None
-                names.add(handles[node.inputs[:1]])
-        return names
+        self._assigned = resources_assigned_by(model, entry)
 
     def used_by(self, entries: Iterable[Subgraph]) -> list[Hashable]:
         """The variables that must be passed in and out of these subgraphs."""

@@ -38,6 +38,12 @@ def _details_tag(tensor: FileTensor) -> int:
     return tensor.quantization.scalar(4, "B") if tensor.quantization else 0
 
 
+def block_size(tensor: FileTensor) -> int:
+    """How many elements share a scale under blockwise quantization, or else 0."""
+    details = tensor.quantization.table(5) if tensor.quantization and _details_tag(tensor) == _BLOCKWISE else None
+    return details.scalar(2, "i") if details else 0
+
+
 def dtype_of(tensor: FileTensor) -> np.dtype:
     if tensor.element.dtype is None:
         raise UnsupportedError(f"{tensor} is of {tensor.element.name}, which is not implemented")
@@ -115,7 +121,7 @@ def _dequantize_blocks(tensor: FileTensor, values: NDArray, subgraph: Subgraph, 
     if details is None or values.dtype.kind not in "iu":
         raise ModelError("its blockwise quantization is incomplete")
     check_type(limits, TensorType(values.shape, FLOAT32))
-    block = details.scalar(2, "i")
+    block = block_size(tensor)
     check(values.ndim and block > 0 and values.shape[-1] % block == 0, f"it does not split into blocks of {block}")
     real = values.reshape(-1, block).astype(np.float32)
 
@@ -149,7 +155,7 @@ def _sparse_places(sparsity: Table, tensor: FileTensor) -> tuple[NDArray, ...]:
     coordinates: dict[int, NDArray] = {}
     count = 1
     for axis, level in zip(order, levels):
-        if level.scalar(0, "b") == _DENSE:
+        if is_dense_level(level):
             check(count * sizes[axis] <= 1024 * (len(tensor.data) + 1024), "its sparse layout outgrows its buffer")
             lengths, indices = np.full(count, sizes[axis]), np.tile(np.arange(sizes[axis]), count)
         else:
@@ -161,8 +167,12 @@ def _sparse_places(sparsity: Table, tensor: FileTensor) -> tuple[NDArray, ...]:
     return tuple(coordinates[axis] for axis in range(rank))
 
 
-def _compressed_level(level: Table, parents: int, size: int) -> tuple[NDArray, NDArray]:
-    """How many children each parent has, and their indices."""
+def is_dense_level(level: Table) -> bool:
+    return level.scalar(0, "b") == _DENSE
+
+
+def compressed_vectors(level: Table) -> tuple[NDArray, NDArray]:
+    """The segments and the indices of a sparse axis, unchecked."""
 
     def vector(slot: int) -> NDArray:
         code, table = _INDEX_CODES.get(level.scalar(slot, "B")), level.table(slot + 1)
@@ -170,7 +180,12 @@ def _compressed_level(level: Table, parents: int, size: int) -> tuple[NDArray, N
             raise ModelError("a sparse axis lacks its indices")
         return table.array(0, code).astype(np.int64)
 
-    segments, indices = vector(2), vector(4)
+    return vector(2), vector(4)
+
+
+def _compressed_level(level: Table, parents: int, size: int) -> tuple[NDArray, NDArray]:
+    """How many children each parent has, and their indices."""
+    segments, indices = compressed_vectors(level)
     lengths = np.diff(segments)
     is_ordered = len(segments) == parents + 1 and segments[0] == 0 and (lengths >= 0).all()
     check(is_ordered and segments[-1] == len(indices), "the segments of a sparse axis are invalid")

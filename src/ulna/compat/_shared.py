@@ -1,0 +1,53 @@
+"""What several faces need."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from ulna.errors import UlnaError
+from ulna.importers.source import Request, Source
+from ulna.ir.sizes import NeedsShapes
+from ulna.ops.emitter import NeedsValues
+
+Shape = tuple[int, ...]
+
+ARMNN_BACKENDS = {"CpuRef": "reference", "CpuAcc": "cpu", "GpuAcc": "opencl"}
+
+
+@contextmanager
+def raising(kind: type[Exception]) -> Iterator[None]:
+    """Turns Ulna's errors into the type that the other engine's programs catch."""
+    try:
+        yield
+    except UlnaError as error:
+        raise kind(str(error)) from error
+
+
+def is_present(armnn_backend: str) -> bool:
+    if armnn_backend == "GpuAcc":
+        return False
+    return armnn_backend in ARMNN_BACKENDS
+
+
+def choose_backends(armnn_backends: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Ulna's names for those of Arm NN's backends that are present, and a warning, already given, for each other."""
+    wanted = list(dict.fromkeys(armnn_backends))
+    present = [name for name in wanted if is_present(name)]
+    if not present:
+        offered = ", ".join(filter(is_present, ARMNN_BACKENDS))
+        raise RuntimeError(f"None of the preferred backends {wanted} are supported. This machine provides {offered}")
+    messages = [f"the backend {name} is not available here, and is skipped" for name in wanted if name not in present]
+    for message in messages:
+        warnings.warn(message, stacklevel=3)
+    return [ARMNN_BACKENDS[name] for name in present], messages
+
+
+def infer_shapes(source: Source, shapes: Mapping[str, Shape], inner: Sequence[str] = ()) -> dict[str, Shape]:
+    """The shapes of the outputs and of some inner tensors, without compiling. Those that data decides are left out."""
+    try:
+        outputs = source.graph(Request(shapes=shapes, extra_outputs=tuple(inner))).outputs
+    except (NeedsShapes, NeedsValues):
+        return {}
+    return {name: tuple(map(int, x.shape)) for name, x in outputs.items() if all(type(n) is int for n in x.shape)}
