@@ -70,12 +70,13 @@ def evaluate_all(op: Op, types: Types, inputs: Sequence[NDArray]) -> list[NDArra
     return [np.asarray(array) for array in (result if isinstance(result, tuple) else (result,))]
 
 
-def check(condition: object, message: str) -> None:
+def check(condition: object, message: str, *values: object) -> None:
+    """Raises `ModelError` unless the condition holds. Only then do `values` fill the message's `{}`, which is slow."""
     if not condition:
-        raise ModelError(message)
+        raise ModelError(message.format(*values) if values else message)
 
 
 def check_axis(axis: int, rank: int) -> int:
     """Returns an axis counted from the front."""
-    check(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    check(-rank <= axis < rank, "axis {} is out of range for rank {}", axis, rank)
     return int(axis) % rank

@@ -268,20 +268,23 @@ def is_fixed(shape: Iterable[Size]) -> bool:
     return not any(isinstance(size, Dim) for size in shape)
 
 
-def require_equal(left: Size, right: Size, what: str) -> Size:
-    """Checks that two sizes are equal, now or for each run, and returns the simpler of them."""
-    difference = left - right
+def require_equal(left: Size, right: Size, what: str, *values: object) -> Size:
+    """Checks that two sizes are equal, now or for each run, and returns the simpler. `values` are as for `check`."""
+    if left == right:
+        return left
+    difference, what = left - right, what.format(*values) if values else what
     if isinstance(difference, Dim):
         difference.space.zero_guards.setdefault(difference, f"{what} differ")
-    elif difference:
+    else:
         raise ModelError(f"{what} differ: {left} and {right}")
     return right if isinstance(left, Dim) and not isinstance(right, Dim) else left
 
 
-def require_at_least(size: Size, least: Size, what: str) -> Size:
+def require_at_least(size: Size, least: Size, what: str, *values: object) -> Size:
     """Checks a lower bound, now or for each run, and returns `size`."""
     difference = size - least
     if bounds(difference)[0] < 0:
+        what = what.format(*values) if values else what
         if not isinstance(difference, Dim):
             raise ModelError(f"{what} is {size}, but must be at least {least}")
         difference.space.sign_guards.setdefault(difference, f"{what} must be at least {least}")

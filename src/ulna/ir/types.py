@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -17,9 +16,6 @@ FLOAT32 = np.dtype(np.float32)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
 BOOL = np.dtype(np.bool_)
-
-# Checks build their messages whether or not they fail, and NumPy is slow to name a type.
-_dtype_name = functools.cache(str)
 
 
 @dataclass(frozen=True, init=False)
@@ -81,7 +77,7 @@ class TensorType:
         return None if self.quantization is None else Encoding(self.dtype, self.quantization, rounding)
 
     def __str__(self) -> str:
-        text = f"{_dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+        text = f"{self.dtype}[{', '.join(map(str, self.shape))}]"
         return text if self.quantization is None else f"{text} ({self.quantization})"
 
 

@@ -25,12 +25,12 @@ def _interleave(first: Sequence[Size], second: Sequence[Size]) -> list[Size]:
 
 
 def _divide(size: Size, divisor: Size, what: str) -> Size:
-    require_equal(size % divisor, 0, f"the remainder of {what} ({size}) over the block ({divisor}) and zero")
+    require_equal(size % divisor, 0, "the remainder of {} ({}) over the block ({}) and zero", what, size, divisor)
     return size // divisor
 
 
 def _check_block(x: Tensor, block: Sequence[int], margins: Margins | None = None) -> None:
-    check(0 < len(block) < x.rank and min(block) >= 1, f"the block {list(block)} does not fit {x.type}")
+    check(0 < len(block) < x.rank and min(block) >= 1, "the block {} does not fit {}", list(block), x.type)
     check(margins is None or len(margins) == len(block), "each axis of the block needs one pair of margins")
 
 
@@ -63,7 +63,7 @@ def depth_to_space(emit: Emitter, x: Tensor, block: Sequence[int], groups: Size 
     """Spreads channels, ordered as [groups, *block, rest], over blocks of space."""
     _check_block(x, block)
     count = len(block)
-    check(x.rank == count + 2, f"the block {list(block)} does not fit {x.type}")
+    check(x.rank == count + 2, "the block {} does not fit {}", list(block), x.type)
     batch, *space, channels = x.shape
     depth = _divide(channels, product(block) * groups, "the channels")
     parts = reshape(emit, x, (batch, *space, groups, *block, depth))
@@ -76,7 +76,7 @@ def space_to_depth(emit: Emitter, x: Tensor, block: Sequence[int]) -> Tensor:
     """The inverse of `depth_to_space` with one group."""
     _check_block(x, block)
     count = len(block)
-    check(x.rank == count + 2, f"the block {list(block)} does not fit {x.type}")
+    check(x.rank == count + 2, "the block {} does not fit {}", list(block), x.type)
     space = [_divide(size, step, "a side") for size, step in zip(x.shape[1:], block)]
     parts = reshape(emit, x, (x.shape[0], *_interleave(space, block), x.shape[-1]))
     order = [0, *range(1, 2 * count, 2), *range(2, 2 * count + 1, 2), parts.rank - 1]
@@ -100,8 +100,8 @@ def conv_transpose(
     """
     x, weights, *bias = inputs
     window.output_space(window.spans)
-    check(x.rank == weights.rank == len(window.kernel) + 2, f"{weights.type} cannot be the weights for {x.type}")
-    check(groups >= 1 and weights.shape[0] % groups == 0, f"{weights.type} does not form {groups} groups")
+    check(x.rank == weights.rank == len(window.kernel) + 2, "{} cannot be the weights for {}", weights.type, x.type)
+    check(groups >= 1 and weights.shape[0] % groups == 0, "{} does not form {} groups", weights.type, groups)
     phases = _weights_by_phase(emit, weights, window, groups)
     bias = [_repeat_by_phase(emit, tensor, int(product(window.strides)), groups) for tensor in bias]
     padding, crops = [], []

@@ -34,9 +34,9 @@ def reshape(emit: Emitter, x: Tensor, shape: Iterable[Size]) -> Tensor:
     """One size may be -1, which stands for what is left."""
     sizes = list(shape)
     if -1 in sizes:
-        check(sizes.count(-1) == 1, f"the shape {sizes} has more than one -1")
+        check(sizes.count(-1) == 1, "the shape {} has more than one -1", sizes)
         rest = product(size for size in sizes if size != -1)
-        check(rest != 0, f"the -1 in {sizes} could be any size")
+        check(rest != 0, "the -1 in {} could be any size", sizes)
         sizes[sizes.index(-1)] = x.type.size // rest
     return x if tuple(sizes) == x.shape else emit.add(Reshape(tuple(sizes)), x)
 
@@ -45,7 +45,7 @@ def expand_axes(emit: Emitter, x: Tensor, axes: Sequence[int]) -> Tensor:
     """Inserts axes of size 1, at places counted in the result."""
     rank = x.rank + len(axes)
     added = {check_axis(axis, rank) for axis in axes}
-    check(len(added) == len(axes), f"the axes {list(axes)} repeat")
+    check(len(added) == len(axes), "the axes {} repeat", list(axes))
     sizes = iter(x.shape)
     return reshape(emit, x, [1 if axis in added else next(sizes) for axis in range(rank)])
 
@@ -141,7 +141,7 @@ def pad(emit: Emitter, x: Tensor, widths: Iterable[tuple[Size, Size]], value: fl
 
 
 def tile(emit: Emitter, x: Tensor, repeats: Shape) -> Tensor:
-    check(len(repeats) == x.rank, f"there are {len(repeats)} repeat counts for rank {x.rank}")
+    check(len(repeats) == x.rank, "there are {} repeat counts for rank {}", len(repeats), x.rank)
     for axis, count in enumerate(repeats):
         if count != 1:
             before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]

@@ -16,15 +16,15 @@ from ulna.ir.types import BOOL, TensorType
 
 def _check_fit(given: Types, tensors: dict[str, Tensor], what: str) -> None:
     """Sizes that are free on either side are compared when the subgraph runs."""
-    check(len(given) == len(tensors), f"{what}: expected {len(tensors)} tensors, but found {len(given)}")
+    check(len(given) == len(tensors), "{}: expected {} tensors, but found {}", what, len(tensors), len(given))
     for outer, inner in zip(given, tensors.values()):
         fits = outer.same_elements(inner.type) and outer.rank == inner.rank
         clash = any(a != b for a, b in zip(outer.shape, inner.shape) if isinstance(a, int) and isinstance(b, int))
-        check(fits and not clash, f"{what}: {outer} does not fit {inner.type}")
+        check(fits and not clash, "{}: {} does not fit {}", what, outer, inner.type)
 
 
 def _check_flag(flag: TensorType) -> None:
-    check(flag.dtype == BOOL, f"a condition must be bool, not {flag}")
+    check(flag.dtype == BOOL, "a condition must be bool, not {}", flag)
     require_equal(flag.size, 1, "the sizes of a condition and of a single value")
 
 

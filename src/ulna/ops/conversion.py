@@ -54,8 +54,8 @@ class Quantize(Op):
     divide: bool = False
 
     def infer(self, x: TensorType) -> TensorType:
-        check(x.quantization or x.dtype == FLOAT32, f"the input must be float32 or quantized, not {x.dtype}")
-        check(self.output.dtype.itemsize <= 4, f"values cannot be quantized to {self.output.dtype}")
+        check(x.quantization or x.dtype == FLOAT32, "the input must be float32 or quantized, not {}", x.dtype)
+        check(self.output.dtype.itemsize <= 4, "values cannot be quantized to {}", self.output.dtype)
         return encoded(x.shape, self.output, FLOAT32)
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
@@ -70,7 +70,7 @@ class Dequantize(Op):
     """`float32(q - zero_point) * scale`."""
 
     def infer(self, x: TensorType) -> TensorType:
-        check(x.quantization, f"the input must be quantized, not {x}")
+        check(x.quantization, "the input must be quantized, not {}", x)
         return TensorType(x.shape, FLOAT32)
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
@@ -85,7 +85,7 @@ class Reinterpret(Op):
     quantization: Quantization | None
 
     def infer(self, x: TensorType) -> TensorType:
-        check(x.dtype.kind in "iu", f"the input must hold integers, not {x.dtype}")
+        check(x.dtype.kind in "iu", "the input must hold integers, not {}", x.dtype)
         return TensorType(x.shape, x.dtype, self.quantization)
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:

@@ -70,17 +70,17 @@ class DetectionPostProcess(Op):
     def infer(self, encodings: TensorType, scores: TensorType, anchors: TensorType) -> tuple[TensorType, ...]:
         for tensor, rank in ((encodings, 3), (scores, 3), (anchors, 2)):
             is_real = tensor.dtype == FLOAT32 or (tensor.quantization and not tensor.is_per_axis)
-            check(is_real and tensor.rank == rank, f"{tensor} is not float32 or quantized with rank {rank}")
+            check(is_real and tensor.rank == rank, "{} is not float32 or quantized with rank {}", tensor, rank)
         batch = require_equal(encodings.shape[0], scores.shape[0], "the batch sizes")
         require_equal(encodings.shape[1], scores.shape[1], "the counts of encodings and scores")
         require_equal(encodings.shape[1], anchors.shape[0], "the counts of encodings and anchors")
         require_equal(anchors.shape[1], 4, "the lengths of an anchor and of (y, x, h, w)")
         require_at_least(encodings.shape[2], 4, "the length of an encoding")
-        check(int(scores.shape[2]) - self.classes in (0, 1), f"{scores} does not hold {self.classes} classes")
+        check(int(scores.shape[2]) - self.classes in (0, 1), "{} does not hold {} classes", scores, self.classes)
         counts = (self.classes, self.max_detections, self.max_classes_per_detection)
         check(min(counts) >= 1 and (self.detections_per_class >= 1 or not self.regular), "counts must be positive")
-        check(all(0 < abs(scale) < np.inf for scale in self.scales), f"the scales {self.scales} cannot divide")
-        check(0 <= self.overlap_threshold <= 1, f"the overlap threshold {self.overlap_threshold} is not in [0, 1]")
+        check(all(0 < abs(scale) < np.inf for scale in self.scales), "the scales {} cannot divide", self.scales)
+        check(0 <= self.overlap_threshold <= 1, "the overlap threshold {} is not in [0, 1]", self.overlap_threshold)
         check(not math.isnan(self.score_threshold), "the score threshold is not a number")
         rows = self.max_detections * self.max_classes_per_detection
         return tuple(TensorType(shape, FLOAT32) for shape in ((batch, rows, 4), (batch, rows), (batch, rows), (batch,)))

@@ -85,12 +85,12 @@ class Unary(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         function = UNARY[self.function]
-        check(len(self.parameters) == function.parameters, f"{self.function} takes {function.parameters} parameters")
-        check(not any(map(math.isnan, self.parameters)), f"a parameter of {self.function} is not a number")
+        check(len(self.parameters) == function.parameters, "{} takes {} parameters", self.function, function.parameters)
+        check(not any(map(math.isnan, self.parameters)), "a parameter of {} is not a number", self.function)
         check_encoding(self.output, x)
         if x.quantization:
-            check("f" in function.kinds and not function.gives_bool, f"{self.function} takes no quantized values")
-            check(x.dtype.itemsize <= 2, f"{self.function} takes 8-bit or 16-bit quantized values")
+            check("f" in function.kinds and not function.gives_bool, "{} takes no quantized values", self.function)
+            check(x.dtype.itemsize <= 2, "{} takes 8-bit or 16-bit quantized values", self.function)
         elif x.dtype.kind not in function.kinds:
             raise ModelError(f"{self.function} is not defined for {x.dtype}")
         real = np.finfo(x.dtype).dtype if x.dtype.kind == "c" else x.dtype
@@ -196,8 +196,8 @@ class Binary(Op):
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         function = BINARY[self.function]
         if a.quantization and b.quantization:
-            check("f" in function.kinds, f"{self.function} takes no quantized values")
-            check(not a.is_per_axis and not b.is_per_axis, f"{self.function} needs one scale for each operand")
+            check("f" in function.kinds, "{} takes no quantized values", self.function)
+            check(not a.is_per_axis and not b.is_per_axis, "{} needs one scale for each operand", self.function)
         elif not a.same_elements(b):
             raise ModelError(f"the operands' types differ: {a} and {b}")
         elif a.dtype.kind not in function.kinds:
@@ -237,8 +237,8 @@ class Select(Op):
     """Takes from the second input where the first is true, and from the third elsewhere, with broadcasting."""
 
     def infer(self, condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
-        check(condition.dtype == BOOL, f"the condition must be bool, not {condition.dtype}")
-        check(a.same_elements(b) and not a.is_per_axis, f"the operands' types differ: {a} and {b}")
+        check(condition.dtype == BOOL, "the condition must be bool, not {}", condition.dtype)
+        check(a.same_elements(b) and not a.is_per_axis, "the operands' types differ: {} and {}", a, b)
         return a.with_shape(broadcast_shapes(condition.shape, a.shape, b.shape))
 
     def evaluate(self, types: Types, condition: NDArray, a: NDArray, b: NDArray) -> NDArray:
@@ -256,8 +256,8 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             if result[axis] == 1:
                 result[axis] = size
             elif size != 1 and size != result[axis]:
-                check(bounds(size)[1] >= bounds(result[axis])[0], f"the shapes {shapes} do not broadcast")
-                result[axis] = require_equal(result[axis], size, f"sizes in the shapes {shapes}")
+                check(bounds(size)[1] >= bounds(result[axis])[0], "the shapes {} do not broadcast", shapes)
+                result[axis] = require_equal(result[axis], size, "sizes in the shapes {}", shapes)
     return tuple(result)
 
 

@@ -86,7 +86,7 @@ def _results(
 def _truth(flag: Tensor) -> bool | None:
     if flag.value is None:
         return None
-    check(flag.value.size == 1, f"a condition must be a single value, not {flag.type}")
+    check(flag.value.size == 1, "a condition must be a single value, not {}", flag.type)
     return bool(flag.value.item())
 
 

@@ -21,12 +21,12 @@ Combine: TypeAlias = Literal["replace", "add", "multiply", "minimum", "maximum"]
 
 
 def _check_operands(x: TensorType, indices: TensorType) -> None:
-    check(indices.dtype.kind in "iu" and not indices.quantization, f"indices must be integers, not {indices}")
-    check(not x.is_per_axis, f"{x} must have one scale")
+    check(indices.dtype.kind in "iu" and not indices.quantization, "indices must be integers, not {}", indices)
+    check(not x.is_per_axis, "{} must have one scale", x)
 
 
 def _require_same_shape(left: Shape, right: Shape, what: str) -> None:
-    check(len(left) == len(right), f"{what} differ: {list(left)} and {list(right)}")
+    check(len(left) == len(right), "{} differ: {} and {}", what, list(left), list(right))
     for a, b in zip(left, right):
         require_equal(a, b, what)
 
@@ -62,7 +62,7 @@ class Gather(Op):
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         _check_operands(x, indices)
         batch = self.batch_axes
-        check(0 <= batch <= self.axis < x.rank and batch <= indices.rank, f"axis {self.axis} does not fit {x}")
+        check(0 <= batch <= self.axis < x.rank and batch <= indices.rank, "axis {} does not fit {}", self.axis, x)
         _require_same_shape(x.shape[:batch], indices.shape[:batch], "the batch sizes")
         return x.with_shape(x.shape[: self.axis] + indices.shape[batch:] + x.shape[self.axis + 1 :])
 
@@ -89,7 +89,9 @@ class GatherND(Op):
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         _check_operands(x, indices)
         batch = self.batch_axes
-        check(0 <= batch < indices.rank and 0 < int(indices.shape[-1]) <= x.rank - batch, f"{indices} cannot index {x}")
+        check(
+            0 <= batch < indices.rank and 0 < int(indices.shape[-1]) <= x.rank - batch, "{} cannot index {}", indices, x
+        )
         _require_same_shape(x.shape[:batch], indices.shape[:batch], "the batch sizes")
         return x.with_shape(indices.shape[:-1] + x.shape[batch + int(indices.shape[-1]) :])
 
@@ -106,9 +108,9 @@ def _element_places(x: NDArray, indices: NDArray, axis: int) -> tuple[NDArray, .
 
 def _check_elements(x: TensorType, indices: TensorType, axis: int) -> None:
     _check_operands(x, indices)
-    check(x.rank == indices.rank and 0 <= axis < x.rank, f"{indices} cannot index axis {axis} of {x}")
+    check(x.rank == indices.rank and 0 <= axis < x.rank, "{} cannot index axis {} of {}", indices, axis, x)
     for other in set(range(x.rank)) - {axis}:
-        require_at_least(x.shape[other], indices.shape[other], f"the input's size along axis {other}")
+        require_at_least(x.shape[other], indices.shape[other], "the input's size along axis {}", other)
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,7 @@ class ScatterElements(Op):
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
         _check_elements(x, indices, self.axis)
-        check(x.same_elements(updates), f"{updates} cannot update {x}")
+        check(x.same_elements(updates), "{} cannot update {}", updates, x)
         _require_same_shape(indices.shape, updates.shape, "the shapes of the indices and the updates")
         return x
 
@@ -149,7 +151,7 @@ class ScatterND(Op):
     combine: Combine = "replace"
 
     def infer(self, x: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
-        check(x.same_elements(updates), f"{updates} cannot update {x}")
+        check(x.same_elements(updates), "{} cannot update {}", updates, x)
         _require_same_shape(GatherND().infer(x, indices).shape, updates.shape, "the shapes of places and updates")
         return x
 
@@ -163,8 +165,8 @@ class UpdateSlice(Op):
 
     def infer(self, x: TensorType, block: TensorType, origin: TensorType) -> TensorType:
         _check_operands(x, origin)
-        check(x.same_elements(block) and x.rank == block.rank, f"{block} cannot update {x}")
-        check(math.prod(fixed(origin.shape)) == x.rank, f"the origin needs {x.rank} coordinates, but is {origin}")
+        check(x.same_elements(block) and x.rank == block.rank, "{} cannot update {}", block, x)
+        check(math.prod(fixed(origin.shape)) == x.rank, "the origin needs {} coordinates, but is {}", x.rank, origin)
         for size, part in zip(x.shape, block.shape):
             require_at_least(size, part, "a size of the updated tensor")
         return x

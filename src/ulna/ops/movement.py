@@ -41,13 +41,13 @@ class Reshape(Movement):
     def infer(self, x: TensorType) -> TensorType:
         for size in self.shape:
             require_at_least(size, 0, "a size")
-        require_equal(x.size, product(self.shape), f"the element counts of {list(x.shape)} and {list(self.shape)}")
+        require_equal(x.size, product(self.shape), "the element counts of {} and {}", list(x.shape), list(self.shape))
         axis = _scale_axis(x)
         if axis is None:
             return x.with_shape(self.shape)
         before, count = product(x.shape[:axis]), x.shape[axis]
         kept = [i for i, size in enumerate(self.shape) if size == count and product(self.shape[:i]) == before]
-        check(kept, f"the shape {list(self.shape)} breaks up the axis that the scales of {x} run along")
+        check(kept, "the shape {} breaks up the axis that the scales of {} run along", list(self.shape), x)
         return _moved(x, self.shape, kept[0])
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
@@ -61,7 +61,7 @@ class Transpose(Movement):
     permutation: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
-        check(sorted(self.permutation) == list(range(x.rank)), f"{self.permutation} does not permute {x.rank} axes")
+        check(sorted(self.permutation) == list(range(x.rank)), "{} does not permute {} axes", self.permutation, x.rank)
         shape, axis = tuple(x.shape[i] for i in self.permutation), _scale_axis(x)
         return x.with_shape(shape) if axis is None else _moved(x, shape, self.permutation.index(axis))
 
@@ -78,16 +78,16 @@ class Slice(Movement):
     steps: tuple[int, ...]
 
     def infer(self, x: TensorType) -> TensorType:
-        check(len(self.starts) == len(self.sizes) == len(self.steps) == x.rank, f"it needs {x.rank} of each bound")
+        check(len(self.starts) == len(self.sizes) == len(self.steps) == x.rank, "it needs {} of each bound", x.rank)
         for axis, (length, start, size, step) in enumerate(zip(x.shape, self.starts, self.sizes, self.steps)):
-            check(0 < abs(step) < 2**31, f"the step along axis {axis} is {step}")
-            require_at_least(size, 0, f"the size along axis {axis}")
+            check(0 < abs(step) < 2**31, "the step along axis {} is {}", axis, step)
+            require_at_least(size, 0, "the size along axis {}", axis)
             if size != 0 and (start, size, step) != (0, length, 1):
                 last = start + (size - 1) * step
                 low, high = (start, last) if step > 0 else (last, start)
-                require_at_least(low, 0, f"the first index along axis {axis}")
+                require_at_least(low, 0, "the first index along axis {}", axis)
                 # A free size may turn out to be 0, which leaves `high` up to one step before `low`.
-                require_at_least(length, high + 1, f"the input's size along axis {axis}")
+                require_at_least(length, high + 1, "the input's size along axis {}", axis)
         scale_axis = _scale_axis(x)
         if scale_axis is None or x.quantization is None:
             return x.with_shape(self.sizes)
@@ -111,12 +111,12 @@ class Broadcast(Movement):
     shape: Shape
 
     def infer(self, x: TensorType) -> TensorType:
-        check(x.rank <= len(self.shape) and not x.is_per_axis, f"{x} does not broadcast to {list(self.shape)}")
+        check(x.rank <= len(self.shape) and not x.is_per_axis, "{} does not broadcast to {}", x, list(self.shape))
         for target in self.shape:
             require_at_least(target, 0, "a size")
         for size, target in zip(reversed(x.shape), reversed(self.shape)):
             if size != 1:
-                require_equal(size, target, f"sizes in {list(x.shape)} and {list(self.shape)}")
+                require_equal(size, target, "sizes in {} and {}", list(x.shape), list(self.shape))
         return x.with_shape(self.shape)
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
@@ -132,16 +132,16 @@ class Concat(Movement):
     def infer(self, *inputs: TensorType) -> TensorType:
         check(inputs, "it needs at least one input")
         first = inputs[0]
-        check(0 <= self.axis < first.rank, f"axis {self.axis} is out of range for rank {first.rank}")
+        check(0 <= self.axis < first.rank, "axis {} is out of range for rank {}", self.axis, first.rank)
         shape = list(first.shape)
         for other in inputs[1:]:
             if other.rank != first.rank or not other.same_elements(first):
-                check(False, f"{first} and {other} cannot be joined")
+                check(False, "{} and {} cannot be joined", first, other)
             for axis, size in enumerate(other.shape):
                 if axis == self.axis:
                     shape[axis] += size
                 elif size != shape[axis]:
-                    shape[axis] = require_equal(shape[axis], size, f"the inputs' sizes along axis {axis}")
+                    shape[axis] = require_equal(shape[axis], size, "the inputs' sizes along axis {}", axis)
         return first.with_shape(shape)
 
     def evaluate(self, types: Types, *inputs: NDArray) -> NDArray:
@@ -160,7 +160,7 @@ class Pad(Op):
     value: float | None = None
 
     def infer(self, x: TensorType) -> TensorType:
-        check(len(self.widths) == x.rank, f"it has {len(self.widths)} pairs of widths for rank {x.rank}")
+        check(len(self.widths) == x.rank, "it has {} pairs of widths for rank {}", len(self.widths), x.rank)
         for size, widths in zip(x.shape, self.widths):
             for width in widths:
                 require_at_least(width, 0, "a padding")
@@ -168,7 +168,7 @@ class Pad(Op):
                 require_at_least(size, 1, "the size of a padded axis")
         if self.value is not None and x.dtype.kind in "iu":
             limits = np.iinfo(x.dtype)
-            check(limits.min <= self.value <= limits.max, f"the value {self.value} does not fit {x.dtype}")
+            check(limits.min <= self.value <= limits.max, "the value {} does not fit {}", self.value, x.dtype)
         return x.with_shape(size + before + after for size, (before, after) in zip(x.shape, self.widths))
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:

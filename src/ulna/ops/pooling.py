@@ -17,7 +17,7 @@ from ulna.ops.window import Window
 
 
 def _pooled_shape(window: Window, x: TensorType) -> Shape:
-    check(x.rank >= 3 and not x.is_per_axis, f"{x} cannot be pooled")
+    check(x.rank >= 3 and not x.is_per_axis, "{} cannot be pooled", x)
     return (x.shape[0], *window.output_space(x.shape[1:-1]), x.shape[-1])
 
 
@@ -32,7 +32,7 @@ class MaxPool(Op):
     window: Window
 
     def infer(self, x: TensorType) -> TensorType:
-        check(x.dtype.kind in "fiu", f"{x} cannot be pooled")
+        check(x.dtype.kind in "fiu", "{} cannot be pooled", x)
         return x.with_shape(_pooled_shape(self.window, x))
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
@@ -51,7 +51,7 @@ class AveragePool(Op):
     output: Encoding | None = None
 
     def infer(self, x: TensorType) -> TensorType:
-        check(x.is_float or x.quantization, f"{x} cannot be averaged")
+        check(x.is_float or x.quantization, "{} cannot be averaged", x)
         check(len(self.counted_padding) in (0, x.rank - 2), "the counted padding does not fit the window")
         check_encoding(self.output, x)
         return encoded(_pooled_shape(self.window, x), self.output, x.dtype)

@@ -52,21 +52,21 @@ def _result(shape: Shape, types: Types, output: Encoding | None, channel_axis: i
     x, weights, *bias = types
     check(not x.is_per_axis, "the input must have one scale")
     check(not weights.quantization or weights.quantization.axis in (None, channel_axis), "scales must be per output")
-    check(not output or (x.quantization and output.quantization.axis is None), f"{x} gives no such quantized output")
+    check(not output or (x.quantization and output.quantization.axis is None), "{} gives no such quantized output", x)
     plain: np.dtype
     if x.quantization:
-        check(weights.quantization, f"a quantized input needs quantized weights, not {weights}")
+        check(weights.quantization, "a quantized input needs quantized weights, not {}", weights)
         check(max(x.dtype.itemsize, weights.dtype.itemsize) <= 2, "quantized operands have at most 16 bits")
         bias_fits, plain = all(b.dtype.kind in "iu" or b.dtype == FLOAT32 for b in bias), FLOAT32
     elif x.is_float:
-        check(weights.dtype == x.dtype or weights.quantization, f"{weights} cannot be the weights for {x}")
+        check(weights.dtype == x.dtype or weights.quantization, "{} cannot be the weights for {}", weights, x)
         bias_fits, plain = all(b.dtype == x.dtype for b in bias), x.dtype
     else:
-        check(is_in_sum(x) and is_in_sum(weights), f"{weights} cannot be the weights for {x}")
+        check(is_in_sum(x) and is_in_sum(weights), "{} cannot be the weights for {}", weights, x)
         bias_fits, plain = all(map(is_in_sum, bias)), x.dtype if x.dtype.itemsize >= 4 else INT32
     check(len(bias) <= 1, "it takes at most three inputs")
     if bias:
-        check(bias_fits and bias[0].rank == 1, f"{bias[0]} cannot be the bias for {x}")
+        check(bias_fits and bias[0].rank == 1, "{} cannot be the bias for {}", bias[0], x)
         require_equal(bias[0].shape[0], shape[-1], "the counts of biases and output channels")
     return encoded(shape, output, plain)
 
@@ -107,10 +107,10 @@ class Conv(Op):
     output: Encoding | None = None
 
     def infer(self, x: TensorType, weights: TensorType, *bias: TensorType) -> TensorType:
-        check(x.rank == weights.rank >= 3, f"{weights} cannot be the weights for {x}")
-        check(weights.shape[1:-1] == self.window.kernel, f"{weights} does not have a {self.window.kernel} kernel")
+        check(x.rank == weights.rank >= 3, "{} cannot be the weights for {}", weights, x)
+        check(weights.shape[1:-1] == self.window.kernel, "{} does not have a {} kernel", weights, self.window.kernel)
         outputs = weights.shape[0]
-        check(self.groups >= 1 and outputs % self.groups == 0, f"{outputs} outputs do not form {self.groups} groups")
+        check(self.groups >= 1 and outputs % self.groups == 0, "{} outputs do not form {} groups", outputs, self.groups)
         require_equal(x.shape[-1], weights.shape[-1] * self.groups, "the channels of the input and the weights")
         shape = (x.shape[0], *self.window.output_space(x.shape[1:-1]), outputs)
         return _result(shape, (x, weights, *bias), self.output)
@@ -143,7 +143,7 @@ class FullyConnected(Op):
     output: Encoding | None = None
 
     def infer(self, x: TensorType, weights: TensorType, *bias: TensorType) -> TensorType:
-        check(x.rank >= 1 and weights.rank == 2, f"{weights} cannot be the weights for {x}")
+        check(x.rank >= 1 and weights.rank == 2, "{} cannot be the weights for {}", weights, x)
         require_equal(x.shape[-1], weights.shape[1], "the channels of the input and the weights")
         return _result((*x.shape[:-1], weights.shape[0]), (x, weights, *bias), self.output)
 
@@ -161,8 +161,8 @@ class MatMul(Op):
     output: Encoding | None = None
 
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
-        check(a.rank >= 2 and b.rank >= 2, f"{a} and {b} are not both matrices")
-        require_equal(a.shape[-1], b.shape[-2], f"the inner sizes of {list(a.shape)} and {list(b.shape)}")
+        check(a.rank >= 2 and b.rank >= 2, "{} and {} are not both matrices", a, b)
+        require_equal(a.shape[-1], b.shape[-2], "the inner sizes of {} and {}", list(a.shape), list(b.shape))
         shape = (*broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         return _result(shape, (a, b), self.output, channel_axis=b.rank - 1)
 

@@ -44,7 +44,7 @@ class Random(Op):
         return f"random_{self.distribution}"
 
     def infer(self) -> TensorType:
-        check(self.dtype in (np.float32, np.float64), f"random numbers are float32 or float64, not {self.dtype}")
+        check(self.dtype in (np.float32, np.float64), "random numbers are float32 or float64, not {}", self.dtype)
         return TensorType([require_at_least(size, 0, "a size") for size in self.shape], self.dtype)
 
     def evaluate(self, types: Types) -> NDArray:

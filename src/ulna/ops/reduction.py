@@ -17,8 +17,8 @@ from ulna.ops.elementwise import check_encoding
 
 
 def _check_axis(axis: int, x: TensorType) -> None:
-    check(0 <= axis < x.rank, f"axis {axis} is out of range for rank {x.rank}")
-    check(not x.is_per_axis, f"{x} must have one scale")
+    check(0 <= axis < x.rank, "axis {} is out of range for rank {}", axis, x.rank)
+    check(not x.is_per_axis, "{} must have one scale", x)
 
 
 def _real(x: NDArray, quantization: Quantization | None) -> NDArray:
@@ -58,12 +58,12 @@ class Reduce(Op):
     def infer(self, x: TensorType) -> TensorType:
         for axis in self.axes:
             _check_axis(axis, x)
-        check(list(self.axes) == sorted(set(self.axes)), f"the axes {self.axes} must be distinct and in order")
+        check(list(self.axes) == sorted(set(self.axes)), "the axes {} must be distinct and in order", self.axes)
         shape = [1 if axis in self.axes else size for axis, size in enumerate(x.shape)]
         if self.kind in ("min", "max"):
-            check(self.output is None and x.dtype.kind != "c", f"{self.kind} keeps the type of a real input")
+            check(self.output is None and x.dtype.kind != "c", "{} keeps the type of a real input", self.kind)
             return x.with_shape(shape)
-        check(x.dtype.kind != "b", f"{self.kind} is not defined for bool")
+        check(x.dtype.kind != "b", "{} is not defined for bool", self.kind)
         check_encoding(self.output, x)
         return encoded(shape, self.output, x.dtype)
 
@@ -101,7 +101,7 @@ class ArgReduce(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         _check_axis(self.axis, x)
-        check(np.dtype(self.dtype) in (np.int32, np.int64), f"an index is int32 or int64, not {self.dtype}")
+        check(np.dtype(self.dtype) in (np.int32, np.int64), "an index is int32 or int64, not {}", self.dtype)
         require_at_least(x.shape[self.axis], 1, "the size of the reduced axis")
         return TensorType([1 if axis == self.axis else size for axis, size in enumerate(x.shape)], self.dtype)
 
@@ -124,8 +124,8 @@ class Softmax(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         _check_axis(self.axis, x)
-        check(x.is_float or (x.quantization and x.dtype.itemsize <= 2), f"softmax is not defined for {x}")
-        check(math.isfinite(self.beta) and (self.beta >= 0 or x.is_float), f"beta cannot be {self.beta}")
+        check(x.is_float or (x.quantization and x.dtype.itemsize <= 2), "softmax is not defined for {}", x)
+        check(math.isfinite(self.beta) and (self.beta >= 0 or x.is_float), "beta cannot be {}", self.beta)
         check_encoding(self.output, x)
         return encoded(x.shape, self.output, x.dtype)
 
@@ -165,7 +165,7 @@ class Normalize(Op):
         return f"{self.kind}_norm"
 
     def infer(self, x: TensorType) -> TensorType:
-        check(x.rank and (x.is_float or x.quantization), f"{x} cannot be normalized")
+        check(x.rank and (x.is_float or x.quantization), "{} cannot be normalized", x)
         check_encoding(self.output, x)
         return encoded(x.shape, self.output, x.dtype)
 
@@ -188,7 +188,7 @@ class Accumulate(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         _check_axis(self.axis, x)
-        check(x.dtype.kind != "b" and not x.quantization, f"{x} cannot be accumulated")
+        check(x.dtype.kind != "b" and not x.quantization, "{} cannot be accumulated", x)
         return x
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:

@@ -42,8 +42,8 @@ class Resize(Op):
     rounding: Rounding = "even"
 
     def infer(self, x: TensorType) -> TensorType:
-        check(x.rank == 4 and not x.is_per_axis, f"{x} is not a batch of pictures")
-        check(self.method != "linear" or x.is_float or x.quantization, f"{x} cannot be interpolated")
+        check(x.rank == 4 and not x.is_per_axis, "{} is not a batch of pictures", x)
+        check(self.method != "linear" or x.is_float or x.quantization, "{} cannot be interpolated", x)
         check(all(scale is None or 0 < scale < np.inf for scale in self.scales or ()), "scales must be positive")
         for size in (*x.shape[1:3], *self.size):
             require_at_least(size, 1, "a picture's side")

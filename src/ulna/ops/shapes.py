@@ -52,7 +52,7 @@ class ReadSizes(Op):
         return self.symbols
 
     def infer(self, x: TensorType) -> tuple[()]:
-        check(x.dtype.kind in "iu" and x.size == len(self.symbols), f"{x} does not hold {len(self.symbols)} sizes")
+        check(x.dtype.kind in "iu" and x.size == len(self.symbols), "{} does not hold {} sizes", x, len(self.symbols))
         return ()
 
 

@@ -26,8 +26,8 @@ class Fft(Op):
     one_sided: bool = False
 
     def infer(self, x: TensorType) -> TensorType:
-        check(0 <= self.axis < x.rank, f"axis {self.axis} is out of range for rank {x.rank}")
-        check(x.dtype.kind in "fc", f"a Fourier transform takes real or complex values, not {x.dtype}")
+        check(0 <= self.axis < x.rank, "axis {} is out of range for rank {}", self.axis, x.rank)
+        check(x.dtype.kind in "fc", "a Fourier transform takes real or complex values, not {}", x.dtype)
         check(x.is_float or self.inverse or not self.one_sided, "a one-sided transform takes real values")
         require_at_least(self.length, 1, "the length of a Fourier transform")
         shape, dtype = list(x.shape), np.result_type(x.dtype, np.complex64)

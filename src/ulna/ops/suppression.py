@@ -34,9 +34,9 @@ class NonMaxSuppression(Op):
 
     def infer(self, boxes: TensorType, scores: TensorType, *settings: TensorType) -> tuple[TensorType, TensorType]:
         check(len(settings) in (3, 4), "it takes five or six inputs")
-        check(boxes.rank == scores.rank == 3, f"{boxes} and {scores} must both have rank 3")
+        check(boxes.rank == scores.rank == 3, "{} and {} must both have rank 3", boxes, scores)
         check(all(x.dtype == FLOAT32 for x in (boxes, scores, *settings[1:])), "boxes and scores must be float32")
-        check(settings[0].dtype.kind in "iu", f"the most boxes to keep must be an integer, not {settings[0]}")
+        check(settings[0].dtype.kind in "iu", "the most boxes to keep must be an integer, not {}", settings[0])
         require_equal(boxes.shape[0], scores.shape[0], "the batch sizes")
         require_equal(boxes.shape[1], scores.shape[2], "the counts of boxes and scores")
         require_equal(boxes.shape[2], 4, "the lengths of a box and of two corners")

@@ -47,7 +47,7 @@ class Window:
 
     def _check(self, axes: int) -> None:
         lengths = {len(self.kernel), len(self.strides), len(self.dilations), len(self.padding)}
-        check(lengths == {axes} and axes > 0, f"the window does not have the input's {axes} spatial axes")
+        check(lengths == {axes} and axes > 0, "the window does not have the input's {} spatial axes", axes)
         values = self.kernel + self.strides + self.dilations
         check(min(values) >= 1 and max(values) <= LARGEST_SIZE, "kernel sizes, strides and dilations must be positive")
 

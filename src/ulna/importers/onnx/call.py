@@ -61,7 +61,7 @@ class Call(Arithmetic):
     def _attribute(self, name: str, kind: int, default: Any) -> Any:
         attribute = self.attributes.get(name)
         if attribute is None:
-            check(default is not _REQUIRED, f"the attribute {name!r} is missing")
+            check(default is not _REQUIRED, "the attribute {!r} is missing", name)
             return default
         if attribute.type != kind:
             raise ModelError(f"the attribute {name!r} must have the type {AttributeProto.AttributeType.Name(kind)}")
@@ -110,7 +110,7 @@ class Call(Arithmetic):
 
     def tensor(self, name: str, kind: Literal["dense", "sparse"] = "dense") -> Tensor:
         proto = self._attribute(name, AttributeProto.TENSOR if kind == "dense" else AttributeProto.SPARSE_TENSOR, None)
-        check(proto is not None, f"the attribute {name!r} is missing")
+        check(proto is not None, "the attribute {!r} is missing", name)
         is_own = self.attributes[name] is self.node.attributes[name]
         return self.scope.constant(self.node.stored.setdefault(name, Stored(proto)) if is_own else Stored(proto))
 
@@ -126,13 +126,13 @@ class Call(Arithmetic):
 
     def single(self, x: Tensor, what: str) -> Any:
         value = self.value(x, what)
-        check(value.size == 1, f"{what} must be a single value, not {x.type}")
+        check(value.size == 1, "{} must be a single value, not {}", what, x.type)
         return value.item()
 
     def size(self, x: Tensor, what: str, least: int = 0) -> Any:
         """A single size, which may be free."""
         sizes = self.emit.sizes_of(x, what, least)
-        check(len(sizes) == 1, f"{what} must be a single value, not {x.type}")
+        check(len(sizes) == 1, "{} must be a single value, not {}", what, x.type)
         return sizes[0]
 
     def shape(self, x: Tensor) -> Shape:
@@ -142,5 +142,5 @@ class Call(Arithmetic):
         """A list that older opsets give as an attribute and newer ones as an input."""
         if given is None:
             return self.integers(name, None)
-        check(given.dtype.kind in "iu", f"the {name} must be integers, not {given.dtype}")
+        check(given.dtype.kind in "iu", "the {} must be integers, not {}", name, given.dtype)
         return tuple(self.value(given, f"the {name}").ravel().tolist())

@@ -34,7 +34,7 @@ def is_narrow(x: Tensor) -> bool:
 
 
 def quantization_of(scale: NDArray, zero_point: NDArray | None, axis: int = 0, rank: int = 1) -> Quantization:
-    check(scale.dtype.kind == "f", f"a scale must be a float, not {scale.dtype}")
+    check(scale.dtype.kind == "f", "a scale must be a float, not {}", scale.dtype)
     check(zero_point is None or zero_point.dtype.kind in "iu", "a zero point must be an integer")
     if scale.size > 1 and scale.size not in scale.shape:
         raise UnsupportedError("scales that vary along several axes are not implemented for this operator")
@@ -73,7 +73,7 @@ def quantize(emit: Emitter, x: Tensor, output: Encoding) -> Tensor:
 def output_dtype(call: Call, zero_point: Tensor | None) -> np.dtype:
     """What a QuantizeLinear gives."""
     dtype = call.dtype("output_dtype", np.dtype(np.uint8) if zero_point is None else zero_point.dtype)
-    check(dtype.kind in "iu" and dtype.itemsize <= 4, f"values cannot be quantized to {dtype}")
+    check(dtype.kind in "iu" and dtype.itemsize <= 4, "values cannot be quantized to {}", dtype)
     return dtype
 
 

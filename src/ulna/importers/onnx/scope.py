@@ -105,7 +105,7 @@ class Scope:
 
     def lookup(self, name: str) -> Value | None:
         if name not in self.values:
-            check(name in self.graph.initializers, f"tensor {name!r} is never written")
+            check(name in self.graph.initializers, "tensor {!r} is never written", name)
             self.values[name] = self.constant(self.graph.initializers[name], name)
         return self.values[name]
 
@@ -160,7 +160,7 @@ class Scope:
             check_limit(self.emit.limits, "nodes", count, "the number of nodes, with functions and loops spelled out")
             check(node.outputs, "it has no outputs")
             results = self._translate(Call(self, node), [self.lookup(name) for name in node.inputs])
-            check(not any(node.outputs[len(results) :]), f"it has {len(node.outputs)} outputs, not {len(results)}")
+            check(not any(node.outputs[len(results) :]), "it has {} outputs, not {}", len(node.outputs), len(results))
         except (ModelError, UnsupportedError) as error:
             raise self._placed(error, node) from None
         except (ArithmeticError, LookupError, ValueError, TypeError, RecursionError) as error:
@@ -195,7 +195,7 @@ class Scope:
         raise UnsupportedError("the operator is not implemented")
 
     def _apply(self, operator: Operator, call: Call, inputs: list[Value | None]) -> list[Value]:
-        check(operator.accepts(len(inputs)), f"it cannot take {len(inputs)} inputs")
+        check(operator.accepts(len(inputs)), "it cannot take {} inputs", len(inputs))
         needed = len(inputs) if operator.moves == "all" else operator.required_inputs
         check(all(inputs[:needed]), "an input that it needs is left out")
         if self.translation.widened and not operator.widens:
@@ -227,7 +227,7 @@ class Scope:
 
     def _inline(self, function: Function, call: Call, inputs: Sequence[Value | None]) -> list[Value | None]:
         body = function.body
-        check(len(inputs) <= len(body.inputs), f"it cannot take {len(inputs)} inputs")
+        check(len(inputs) <= len(body.inputs), "it cannot take {} inputs", len(inputs))
         opsets, arguments = {**self.opsets, **function.opsets}, {**function.defaults, **call.attributes}
         inner = Scope(self.translation, self.emit, body, opsets, arguments, self._caller or call.node)
         inner.run(dict(itertools.zip_longest(body.inputs, inputs)))

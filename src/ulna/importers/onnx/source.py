@@ -33,7 +33,7 @@ def open_onnx(file: ModelFile) -> Source:
         model = ModelProto.FromString(file.data)
     except (DecodeError, UnicodeDecodeError):
         raise ModelError(f"{file.name} is not a TFLite or ONNX model, or is damaged or cut short") from None
-    check(model.HasField("graph"), f"{file.name} is not a TFLite or ONNX model: it holds no graph")
+    check(model.HasField("graph"), "{} is not a TFLite or ONNX model: it holds no graph", file.name)
     try:
         return OnnxSource(model, ExternalFiles.beside(file))
     except (ModelError, UnicodeDecodeError) as error:
@@ -50,7 +50,7 @@ class OnnxSource:
         self._functions = {(operator_key(f.domain, f.name), f.overload): Function(f) for f in model.functions}
         check(self._opsets or model.ir_version in (1, 2), "it names no opset, so it may be cut short")
         check(self._graph.outputs, "it has no outputs")
-        check(not self._graph.captured, f"tensor {next(iter(self._graph.captured), '')!r} is never written")
+        check(not self._graph.captured, "tensor {!r} is never written", next(iter(self._graph.captured), ""))
         check(len(set(self._graph.inputs)) == len(self._graph.inputs), "two inputs have the same name")
         self._unsupported_edges: list[str] = []
         inputs = [info for info in model.graph.input if info.name not in self._graph.initializers]
@@ -58,7 +58,7 @@ class OnnxSource:
         self.outputs = list(map(self._describe, model.graph.output, unique_names(self._graph.outputs, "output")))
         self._declares_type = [bool(info.type.tensor_type.elem_type) for info in model.graph.output]
         for info in inputs:
-            check(info.type.WhichOneof("value"), f"input {info.name!r} has no type")
+            check(info.type.WhichOneof("value"), "input {!r} has no type", info.name)
         self.metadata = _metadata(model)
 
     def _describe(self, info: ValueInfoProto, name: str) -> TensorInfo:
@@ -134,7 +134,7 @@ class OnnxSource:
             for node in graph.walk():
                 function = self._functions.get((node.key, node.overload))
                 if function and function not in counts:
-                    check(function not in callers, f"node {node}: the function calls itself")
+                    check(function not in callers, "node {}: the function calls itself", node)
                     check_limit(limits, "nesting", len(callers) + 1, "the depth of function calls")
                     counts[function] = count(function.body, (*callers, function))
                 total += 1 + (counts[function] if function else 0)

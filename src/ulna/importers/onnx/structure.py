@@ -130,7 +130,7 @@ def _in_order(nodes: Sequence[FileNode], given: set[str]) -> list[FileNode]:
     producers: dict[str, int] = {}
     for index, node in enumerate(nodes):
         for name in filter(None, node.outputs):
-            check(name not in producers and name not in given, f"node {node}: tensor {name!r} is written twice")
+            check(name not in producers and name not in given, "node {}: tensor {!r} is written twice", node, name)
             producers[name] = index
     needs = [{producers[name] for name in (*node.inputs, *node.captured) if name in producers} for node in nodes]
     readers = defaultdict(list)
@@ -147,5 +147,5 @@ def _in_order(nodes: Sequence[FileNode], given: set[str]) -> list[FileNode]:
             if not needs[reader]:
                 heapq.heappush(ready, reader)
     for node, sources in zip(nodes, needs):
-        check(not sources, f"node {node} depends on a cycle")
+        check(not sources, "node {} depends on a cycle", node)
     return ordered

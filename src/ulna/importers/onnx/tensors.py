@@ -24,7 +24,7 @@ _TYPE_NAMES = {code: name.lower() for name, code in TensorProto.DataType.items()
 
 
 def type_name(code: int) -> str:
-    check(code and code in _TYPE_NAMES, f"{code} is not an element type")
+    check(code and code in _TYPE_NAMES, "{} is not an element type", code)
     return _TYPE_NAMES[code]
 
 
@@ -68,7 +68,7 @@ class ExternalFiles:
             raise ModelError(f"its data is in the separate file {location!r}, so load the model by path, not as bytes")
         path = Path(os.path.realpath(self.folder / relative))
         check(path.is_relative_to(self.folder.resolve()) or path.parent == self.link_folder, outside)
-        check(path.is_file(), f"its external data {location!r} is missing from {self.folder}")
+        check(path.is_file(), "its external data {!r} is missing from {}", location, self.folder)
         return path
 
     def read(self, proto: TensorProto, most: int) -> bytes:
@@ -77,8 +77,8 @@ class ExternalFiles:
         offset = int(entries.get("offset", 0))
         available = path.stat().st_size - offset
         length = int(entries.get("length", min(available, most)))
-        check(offset >= 0 and 0 <= length <= available, f"its external data runs past the end of {path.name}")
-        check(length <= most, f"its external data has {length} bytes, but its shape holds {most}")
+        check(offset >= 0 and 0 <= length <= available, "its external data runs past the end of {}", path.name)
+        check(length <= most, "its external data has {} bytes, but its shape holds {}", length, most)
         with path.open("rb") as file:
             file.seek(offset)
             return file.read(length)

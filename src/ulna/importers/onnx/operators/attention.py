@@ -62,7 +62,7 @@ def attention(
     if past or past_length or call.gives(1) or call.flag("unidirectional") or call.flag("do_rotary"):
         raise UnsupportedError("a past, a causal mask and rotation are not implemented; use the unoptimized model")
     emit, heads = call.emit, call.integer("num_heads")
-    check(x.rank == 3 and weights.rank == 2 and heads > 0, f"{weights.type} and {heads} heads do not fit {x.type}")
+    check(x.rank == 3 and weights.rank == 2 and heads > 0, "{} and {} heads do not fit {}", weights.type, heads, x.type)
     widths = call.integers("qkv_hidden_sizes", ()) or (int(weights.shape[1]) // 3,) * 3
     check(len(widths) == 3 and sum(widths) == weights.shape[1] and min(widths) >= heads, "its widths do not fit")
     projected = emit.add(FullyConnected(), x, transpose(emit, weights, (1, 0)), *filter(None, [bias]))

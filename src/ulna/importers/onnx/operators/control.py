@@ -30,13 +30,13 @@ class _Closure:
     def run(self, graph: FileGraph, emit: Emitter, tensors: Sequence[Tensor]) -> list[Tensor]:
         """`tensors` are the graph's own inputs, followed by what stands for `self.tensors`."""
         own = len(tensors) - len(self._names)
-        check(own == len(graph.inputs), f"its subgraph has {len(graph.inputs)} inputs, but is given {own}")
+        check(own == len(graph.inputs), "its subgraph has {} inputs, but is given {}", len(graph.inputs), own)
         given = {**self._constants, **dict(zip(self._names, tensors[own:])), **dict(zip(graph.inputs, tensors))}
         return self._scope.run_subgraph(emit, graph, given)
 
 
 def _flag(emit: Emitter, x: Tensor) -> Tensor:
-    check(x.dtype == BOOL, f"a condition must be bool, not {x.dtype}")
+    check(x.dtype == BOOL, "a condition must be bool, not {}", x.dtype)
     return reshape(emit, x, ())
 
 
@@ -106,5 +106,5 @@ def scan(call: Call, *inputs: Tensor) -> list[Tensor]:
 def _ways(call: Call, side: str, count: int) -> list[tuple[int, bool]]:
     """For each scanned input or output, its axis and whether it runs backwards."""
     axes, directions = (call.integers(f"scan_{side}_{name}", (0,) * count) for name in ("axes", "directions"))
-    check(len(axes) == len(directions) == count, f"its attributes do not fit {count} scanned {side}s")
+    check(len(axes) == len(directions) == count, "its attributes do not fit {} scanned {}s", count, side)
     return list(zip(axes, map(bool, directions)))

@@ -34,12 +34,12 @@ class _Labelled(NamedTuple):
 def _labels(term: str, rank: int | None = None, spread: int = 0) -> list[str]:
     """An ellipsis takes what is left of `rank`, or else `spread` axes."""
     match = _TERM.fullmatch(term)
-    check(match, f"{term!r} is not a term of an equation")
+    check(match, "{!r} is not a term of an equation", term)
     assert match
     before, dots, after = match.groups()
     spread = spread if rank is None else rank - len(before + after)
     labels = [*before, *(f".{index}" for index in range(spread if dots else 0, 0, -1)), *after]
-    check(rank in (None, len(labels)), f"the term {term!r} does not fit rank {rank}")
+    check(rank in (None, len(labels)), "the term {!r} does not fit rank {}", term, rank)
     return labels
 
 
@@ -47,7 +47,9 @@ def _labels(term: str, rank: int | None = None, spread: int = 0) -> list[str]:
 def einsum(call: Call, first: Tensor, *rest: Tensor) -> Tensor:
     sources, arrow, target = call.text("equation").replace(" ", "").partition("->")
     terms = sources.split(",")
-    check(all(rest) and len(terms) == 1 + len(rest), f"the equation has {len(terms)} terms for {1 + len(rest)} inputs")
+    check(
+        all(rest) and len(terms) == 1 + len(rest), "the equation has {} terms for {} inputs", len(terms), 1 + len(rest)
+    )
     operands = [_diagonals(call, _Labelled(x, _labels(term, x.rank))) for x, term in zip((first, *rest), terms)]
     known = {label for operand in operands for label in operand.labels}
     if not arrow:
@@ -55,7 +57,7 @@ def einsum(call: Call, first: Tensor, *rest: Tensor) -> Tensor:
             sorted(letter for letter in sources if letter.isalpha() and sources.count(letter) == 1)
         )
     wanted = _labels(target, spread=sum(label.startswith(".") for label in known))
-    check(len(known.intersection(wanted)) == len(wanted), f"the result {target!r} has a new or a repeated label")
+    check(len(known.intersection(wanted)) == len(wanted), "the result {!r} has a new or a repeated label", target)
     total = operands.pop(0)
     while operands:
         other = operands.pop(0)
@@ -69,7 +71,7 @@ def _diagonals(call: Call, x: _Labelled) -> _Labelled:
         pair = [axis for axis, label in enumerate(x.labels) if label == repeated[0]][:2]
         others = [axis for axis in range(x.tensor.rank) if axis not in pair]
         squares = transpose(call.emit, x.tensor, others + pair)
-        side = int(require_equal(squares.shape[-1], squares.shape[-2], f"the sizes of the axes called {repeated[0]}"))
+        side = int(require_equal(squares.shape[-1], squares.shape[-2], "the sizes of the axes called {}", repeated[0]))
         flat = reshape(call.emit, squares, (*squares.shape[:-2], side * side))
         x = _Labelled(slice_axis(call.emit, flat, -1, 0, side, side + 1), [x.labels[i] for i in (*others, pair[0])])
     return x

@@ -131,7 +131,7 @@ def is_nan(call: Call, x: Tensor) -> Tensor:
 
 @translates("IsInf")
 def is_inf(call: Call, x: Tensor) -> Tensor:
-    check(x.type.is_float, f"it takes floats, not {x.dtype}")
+    check(x.type.is_float, "it takes floats, not {}", x.dtype)
     positive, negative = call.flag("detect_positive", True), call.flag("detect_negative", True)
     if positive and negative:
         return call.binary("equal", call.unary("abs", x), math.inf)

@@ -40,7 +40,7 @@ def constant_of_shape(call: Call, shape: Tensor) -> Tensor:
 
 @translates("EyeLike", keeps_half=True)
 def eye_like(call: Call, x: Tensor) -> Tensor:
-    check(x.rank == 2, f"it takes a matrix, not {x.type}")
+    check(x.rank == 2, "it takes a matrix, not {}", x.type)
     offsets = call.subtract(call.positions(x.shape[1], 1, 2), call.positions(x.shape[0], 0, 2))
     return cast(call.emit, call.binary("equal", offsets, call.integer("k", 0)), call.dtype("dtype", x.dtype))
 
@@ -79,7 +79,7 @@ def _draw(call: Call, distribution: Literal["uniform", "normal"], shape: Shape, 
 
 
 def _random(call: Call, shape: Shape, dtype: np.dtype) -> Tensor:
-    check(dtype.kind == "f", f"it gives floats, not {dtype}")
+    check(dtype.kind == "f", "it gives floats, not {}", dtype)
     if "Normal" in call.op_type:
         y = call.affine(_draw(call, "normal", shape, dtype), call.number("scale", 1.0), call.number("mean", 0.0))
     else:
@@ -107,7 +107,7 @@ def bernoulli(call: Call, chances: Tensor) -> Tensor:
 
 @translates("Multinomial")
 def multinomial(call: Call, logits: Tensor) -> Tensor:
-    check(logits.rank == 2, f"it takes [batch, classes], not {logits.type}")
+    check(logits.rank == 2, "it takes [batch, classes], not {}", logits.type)
     emit = call.emit
     draws = _draw(call, "uniform", (logits.shape[0], call.integer("sample_size", 1), 1), logits.dtype)
     ends = emit.add(Accumulate("sum", 1), emit.add(Softmax(1), cast(emit, logits, draws.dtype)))

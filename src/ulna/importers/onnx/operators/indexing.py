@@ -38,7 +38,7 @@ def gather(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     if indices.value is None or indices.rank or indices.dtype.kind != "i":
         return call.emit.add(Gather(axis), x, indices)
     index = int(indices.value)
-    require_at_least(x.shape[axis], -index if index < 0 else index + 1, f"for the index {index}, the axis's size")
+    require_at_least(x.shape[axis], -index if index < 0 else index + 1, "for the index {}, the axis's size", index)
     return squeeze_axes(call.emit, slice_axis(call.emit, x, axis, index + x.shape[axis] * (index < 0), 1), [axis])
 
 
@@ -52,7 +52,7 @@ def gather_nd(call: Call, x: Tensor, indices: Tensor) -> Tensor:
     batch = call.integer("batch_dims", 0)
     if indices.shape[-1:] != (0,):
         return call.emit.add(GatherND(batch), x, indices)
-    check(0 <= batch < indices.rank and batch <= x.rank, f"{indices.type} cannot index {x.type}")
+    check(0 <= batch < indices.rank and batch <= x.rank, "{} cannot index {}", indices.type, x.type)
     spread = expand_axes(call.emit, x, range(batch, indices.rank - 1))
     return broadcast(call.emit, spread, indices.shape[:-1] + x.shape[batch:])
 
@@ -61,7 +61,7 @@ def _scatter(call: Call, make: Callable[[Combine], Op], x: Tensor, indices: Tens
     emit, reduction = call.emit, call.choice("reduction", *_COMBINE, "mean")
     if reduction != "mean":
         return emit.add(make(_COMBINE[reduction]), x, indices, updates)
-    check(x.dtype == updates.dtype and x.dtype.kind in "fiu", f"{updates.type} cannot be averaged into {x.type}")
+    check(x.dtype == updates.dtype and x.dtype.kind in "fiu", "{} cannot be averaged into {}", updates.type, x.type)
     wide = np.float64 if x.type.is_float else np.uint64 if x.dtype == np.uint64 else INT64
     sums = emit.add(make("add"), cast(emit, x, wide), indices, cast(emit, updates, wide))
     ones = [broadcast(emit, call.scalar(1, wide), each.shape) for each in (x, updates)]
@@ -85,7 +85,7 @@ def scatter_nd(call: Call, x: Tensor, indices: Tensor, updates: Tensor) -> Tenso
 @translates("TensorScatter")
 def tensor_scatter(call: Call, cache: Tensor, update: Tensor, starts: Tensor | None = None) -> Tensor:
     axis = call.axis(cache, -2)
-    check(axis > 0 and update.rank == cache.rank, f"{update.type} cannot update axis {axis} of {cache.type}")
+    check(axis > 0 and update.rank == cache.rank, "{} cannot update axis {} of {}", update.type, axis, cache.type)
     places = call.positions(update.shape[axis], axis, cache.rank)
     if starts:
         places = call.add(places, reshape(call.emit, starts, (update.shape[0], *[1] * (cache.rank - 1))))
@@ -129,7 +129,7 @@ def non_zero(call: Call, x: Tensor) -> Tensor:
 
 @translates("Compress", moves="first")
 def compress(call: Call, x: Tensor, condition: Tensor) -> Tensor:
-    check(condition.rank == 1, f"the condition must be a vector, not {condition.type}")
+    check(condition.rank == 1, "the condition must be a vector, not {}", condition.type)
     x = x if "axis" in call.attributes else reshape(call.emit, x, [x.type.size])
     return call.emit.add(Gather(call.axis(x, 0)), x, squeeze_axes(call.emit, _places_of_nonzero(call, condition), [1]))
 
@@ -151,7 +151,7 @@ def non_max_suppression(
 ) -> Tensor:
     emit = call.emit
     if call.flag("center_point_box"):
-        check(boxes.rank == 3, f"{boxes.type} is not a batch of boxes")
+        check(boxes.rank == 3, "{} is not a batch of boxes", boxes.type)
         require_equal(boxes.shape[2], 4, "the lengths of a box and of (x, y, width, height)")
         centres, sides = split(emit, boxes, 2, [2, 2])
         halves = call.multiply(sides, 0.5)

@@ -31,7 +31,7 @@ def _needed(*inputs: Tensor | None) -> list[Tensor]:
 
 @translates(*_named("QLinearAdd", "QLinearMul"), takes="stored", gives="stored")
 def qlinear_binary(call: Call, *inputs: Tensor | None) -> Tensor:
-    check(len(inputs) in (7, 8), f"it cannot take {len(inputs)} inputs")
+    check(len(inputs) in (7, 8), "it cannot take {} inputs", len(inputs))
     a, a_scale, b, b_scale, scale = _needed(*(inputs[index] for index in (0, 1, 3, 4, 6)))
     output = result(call, scale, [*inputs, None][7], a.dtype)
     a, b = operand(call, a, a_scale, inputs[2]), operand(call, b, b_scale, inputs[5])
@@ -82,7 +82,7 @@ def qlinear_concat(call: Call, scale: Tensor, zero_point: Tensor, *rest: Tensor 
 
 @translates(*_named("QLinearWhere"), takes="stored", gives="stored")
 def qlinear_where(call: Call, condition: Tensor, *rest: Tensor | None) -> Tensor:
-    check(len(rest) == 8, f"it cannot take {len(rest) + 1} inputs")
+    check(len(rest) == 8, "it cannot take {} inputs", len(rest) + 1)
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = _needed(*rest)
     output = result(call, scale, zero_point, a.dtype)
     choices = operand(call, a, a_scale, a_zero), operand(call, b, b_scale, b_zero)
@@ -103,7 +103,7 @@ def quantized_gemm(
     zero_point: Tensor | None = None,
 ) -> Tensor:
     emit, plain, is_transposed = call.emit, call.scope.plain, call.flag("transB")
-    check(a.rank == b.rank == 2, f"{a.type} and {b.type} are not both matrices")
+    check(a.rank == b.rank == 2, "{} and {} are not both matrices", a.type, b.type)
     output = result(call, scale, zero_point, a.dtype) if scale else None
     is_bias = bias is None or bias.shape == (b.shape[not is_transposed],)
     if call.number("alpha", 1.0) == 1 and is_bias and b.value is not None:
@@ -166,7 +166,7 @@ def skip_layer_norm(call: Call, x: Tensor, skip: Tensor, scale: Tensor, *rest: T
     if call.gives(1) or call.gives(2):
         raise UnsupportedError("its statistics serve training, which is not implemented")
     is_rms = "Simplified" in call.op_type
-    check(len(rest) <= 2 - is_rms, f"it cannot take {len(rest) + 3} inputs")
+    check(len(rest) <= 2 - is_rms, "it cannot take {} inputs", len(rest) + 3)
     offset, bias = [*[None] * is_rms, *rest, None, None][:2]
     total = call.affine(call.add(x, skip), None, bias)
     op = Normalize("rms" if is_rms else "layer", call.number("epsilon", 1e-12))

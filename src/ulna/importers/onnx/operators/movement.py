@@ -30,7 +30,7 @@ from ulna.ops.movement import Pad
 
 
 def channels_last(call: Call, x: Tensor) -> Tensor:
-    check(x.rank >= 2, f"{x.type} has no channel axis")
+    check(x.rank >= 2, "{} has no channel axis", x.type)
     return compose.move_axis(call.emit, x, 1, -1)
 
 
@@ -40,7 +40,7 @@ def channels_first(call: Call, x: Tensor) -> Tensor:
 
 def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
     counted = [check_axis(axis, rank) for axis in axes]
-    check(len(set(counted)) == len(counted), f"the axes {list(axes)} repeat")
+    check(len(set(counted)) == len(counted), "the axes {} repeat", list(axes))
     return counted
 
 
@@ -72,7 +72,7 @@ def dropout(call: Call, x: Tensor, ratio: Tensor | None = None, training: Tensor
 def reshape(call: Call, x: Tensor, target: Tensor | None = None) -> Tensor:
     sizes = list(call.shape(target) if target else call.integers("shape"))
     if not call.flag("allowzero"):
-        check(0 not in sizes[x.rank :], f"a 0 in {sizes} has no size of {x.type} to copy")
+        check(0 not in sizes[x.rank :], "a 0 in {} has no size of {} to copy", sizes, x.type)
         sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
     return compose.reshape(call.emit, x, sizes)
 
@@ -80,7 +80,7 @@ def reshape(call: Call, x: Tensor, target: Tensor | None = None) -> Tensor:
 @translates("Flatten", moves="first")
 def flatten(call: Call, x: Tensor) -> Tensor:
     axis = call.integer("axis", 1)
-    check(-x.rank <= axis <= x.rank, f"axis {axis} is out of range for rank {x.rank}")
+    check(-x.rank <= axis <= x.rank, "axis {} is out of range for rank {}", axis, x.rank)
     return compose.reshape(call.emit, x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
@@ -92,7 +92,7 @@ def squeeze(call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
             raise NeedsShapes("which sizes are 1 decides the rank of a Squeeze")
         axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
     for axis in axes:
-        require_equal(x.shape[check_axis(axis, x.rank)], 1, f"the size of the squeezed axis {axis} and one")
+        require_equal(x.shape[check_axis(axis, x.rank)], 1, "the size of the squeezed axis {} and one", axis)
     return compose.squeeze_axes(call.emit, x, axes)
 
 
@@ -106,7 +106,7 @@ def unsqueeze(call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
 @translates("Transpose", moves="first")
 def transpose(call: Call, x: Tensor) -> Tensor:
     order = call.integers("perm", range(x.rank)[::-1])
-    check(len(order) == x.rank, f"{list(order)} does not permute {x.rank} axes")
+    check(len(order) == x.rank, "{} does not permute {} axes", list(order), x.rank)
     return compose.transpose(call.emit, x, order)
 
 
@@ -121,12 +121,12 @@ def split(call: Call, x: Tensor, given: Tensor | None = None) -> list[Tensor]:
     length = x.shape[axis]
     sizes = call.shape(given) if given else call.integers("split", ())
     if not sizes:
-        check(call.integer("num_outputs", count) == count, f"num_outputs does not match its {count} outputs")
+        check(call.integer("num_outputs", count) == count, "num_outputs does not match its {} outputs", count)
         if "num_outputs" not in call.attributes:
-            require_equal(length % count, 0, f"the remainder of {length} over {count} equal parts and zero")
+            require_equal(length % count, 0, "the remainder of {} over {} equal parts and zero", length, count)
         each = ceil_div(length, count)
         sizes = (*[each] * (count - 1), length - each * (count - 1))
-    check(len(sizes) == count, f"there are {len(sizes)} sizes for {count} outputs")
+    check(len(sizes) == count, "there are {} sizes for {} outputs", len(sizes), count)
     require_equal(sum(sizes), length, "the sum of the parts and the size of the axis")
     return compose.split(call.emit, x, axis, sizes)
 
@@ -178,7 +178,7 @@ def pad(
     mode: Any = call.choice("mode", "constant", "reflect", "edge", "wrap")
     amounts = call.emit.sizes_of(pads, "the pads") if pads else call.integers("pads")
     named = distinct_axes(call.axes(axes) or range(x.rank), x.rank)
-    check(len(amounts) == 2 * len(named), f"there are {len(amounts)} pads for {len(named)} axes")
+    check(len(amounts) == 2 * len(named), "there are {} pads for {} axes", len(amounts), len(named))
     by_axis = dict(zip(named, zip(amounts, amounts[len(named) :])))
     signed = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
     for size, (before, after) in zip(x.shape, signed):
@@ -210,9 +210,9 @@ def _crop(call: Call, x: Tensor, pads: Sequence[tuple[Size, Size]]) -> tuple[Ten
 
 
 def _block(call: Call, x: Tensor) -> tuple[int, bool]:
-    check(x.rank == 4, f"it takes a tensor of rank 4, not {x.type}")
+    check(x.rank == 4, "it takes a tensor of rank 4, not {}", x.type)
     side = call.integer("blocksize")
-    check(side >= 1, f"the block size is {side}")
+    check(side >= 1, "the block size is {}", side)
     return side, call.choice("mode", "DCR", "CRD") == "CRD"
 
 
@@ -235,7 +235,7 @@ def space_to_depth(call: Call, x: Tensor) -> Tensor:
 
 @translates("Trilu")
 def trilu(call: Call, x: Tensor, diagonal: Tensor | None = None) -> Tensor:
-    check(x.rank >= 2, f"it takes matrices, not {x.type}")
+    check(x.rank >= 2, "it takes matrices, not {}", x.type)
     offsets = call.subtract(call.positions(x.shape[-1], 1, 2), call.positions(x.shape[-2], 0, 2))
     limit = compose.reshape(call.emit, diagonal, ()) if diagonal else 0
     return call.select(call.binary("greater_equal" if call.flag("upper", True) else "less_equal", offsets, limit), x, 0)

@@ -44,7 +44,7 @@ def _normalize_from(
 def batch_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
     if call.flag("training_mode") or any(call.node.outputs[1:]):
         raise UnsupportedError("training is not implemented; export the model in evaluation mode")
-    check(x.rank >= 1 and x.type.is_float, f"{x.type} cannot be normalized")
+    check(x.rank >= 1 and x.type.is_float, "{} cannot be normalized", x.type)
     working = np.promote_types(x.dtype, FLOAT32)
     scale, bias, mean, variance = (cast(call.emit, each, working) for each in (scale, bias, mean, variance))
     factor = call.divide(scale, call.unary("sqrt", call.add(variance, _epsilon(call))))
@@ -56,7 +56,7 @@ def batch_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor,
 
 @translates("InstanceNormalization")
 def instance_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    check(x.rank >= 2, f"{x.type} has no channel axis")
+    check(x.rank >= 2, "{} has no channel axis", x.type)
     y = _normalize_from(call, "layer", x, x.shape[:2], product(x.shape[2:]))
     return call.affine(y, _per_channel(call, scale, x), _per_channel(call, bias, x))
 
@@ -64,8 +64,8 @@ def instance_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
 @translates("GroupNormalization")
 def group_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     groups = call.integer("num_groups")
-    check(x.rank >= 2 and groups >= 1, f"{x.type} does not form {groups} groups")
-    require_equal(x.shape[1] % groups, 0, f"the remainder of the channels over {groups} groups and zero")
+    check(x.rank >= 2 and groups >= 1, "{} does not form {} groups", x.type, groups)
+    require_equal(x.shape[1] % groups, 0, "the remainder of the channels over {} groups and zero", groups)
     rows = reshape(call.emit, x, (x.shape[0], groups, x.shape[1] // groups * product(x.shape[2:])))
     y = call.emit.add(Normalize("layer", _epsilon(call)), rows)
     if call.opset >= 21:  # Before that, there is one scale for each group and not for each channel.
@@ -97,7 +97,7 @@ def rms_norm(call: Call, x: Tensor, scale: Tensor) -> Tensor:
 @translates("LpNormalization")
 def lp_norm(call: Call, x: Tensor) -> Tensor:
     axis, order = call.axis(x, -1), call.integer("p", 2)
-    check(order in (1, 2) and x.type.is_float, f"it takes floats and an order of 1 or 2, not {x.dtype} and {order}")
+    check(order in (1, 2) and x.type.is_float, "it takes floats and an order of 1 or 2, not {} and {}", x.dtype, order)
     if order == 2:
         op = Normalize("l2", float(np.finfo(np.promote_types(x.dtype, FLOAT32)).tiny))
         return move_axis(call.emit, call.emit.add(op, move_axis(call.emit, x, axis, -1)), -1, axis)
@@ -108,7 +108,7 @@ def lp_norm(call: Call, x: Tensor) -> Tensor:
 @translates("LRN")
 def local_response_norm(call: Call, x: Tensor) -> Tensor:
     size = call.integer("size")
-    check(x.rank >= 2, f"{x.type} has no channel axis")
+    check(x.rank >= 2, "{} has no channel axis", x.type)
     padding = (((size - 1) // 2, size // 2),)
     squares = reshape(call.emit, call.unary("square", x), (*x.shape[:2], product(x.shape[2:])))
     means = reshape(

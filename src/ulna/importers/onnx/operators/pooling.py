@@ -28,7 +28,7 @@ def explicit_window(call: Call, kernel: tuple[int, ...]) -> Window:
     window = Window.valid(kernel, call.integers("strides", ()), call.integers("dilations", ()))
     window.output_space(window.spans)
     pads = call.integers("pads", ()) or (0,) * 2 * len(kernel)
-    check(len(pads) == 2 * len(kernel), f"there are {len(pads)} pads for {len(kernel)} spatial axes")
+    check(len(pads) == 2 * len(kernel), "there are {} pads for {} spatial axes", len(pads), len(kernel))
     return replace(window, padding=tuple(zip(pads, pads[len(kernel) :])))
 
 
@@ -37,7 +37,7 @@ def padding_mode(call: Call) -> str:
 
 
 def window_over(call: Call, space: Shape, kernel: tuple[int, ...]) -> Window:
-    check(len(kernel) == len(space), f"the kernel {list(kernel)} does not fit {len(space)} spatial axes")
+    check(len(kernel) == len(space), "the kernel {} does not fit {} spatial axes", list(kernel), len(space))
     window, mode = explicit_window(call, kernel), padding_mode(call)
     if mode == "VALID":
         return replace(window, padding=((0, 0),) * len(kernel))
@@ -98,12 +98,12 @@ def _taps(call: Call, pixels: Tensor, window: Window, fill: int | None) -> Tenso
 @translates("MaxUnpool")
 def max_unpool(call: Call, x: Tensor, places: Tensor, shape: Tensor | None = None) -> Tensor:
     emit, window = call.emit, explicit_window(call, call.integers("kernel_shape"))
-    check(x.rank == len(window.kernel) + 2, f"the kernel does not fit {x.type}")
+    check(x.rank == len(window.kernel) + 2, "the kernel does not fit {}", x.type)
     steps = zip(x.shape[2:], window.kernel, window.strides, window.padding)
     natural = (*x.shape[:2], *((size - 1) * stride + taps - sum(pads) for size, taps, stride, pads in steps))
     flatten = functools.partial(reshape, emit, shape=[x.type.size])
     target = call.shape(shape) if shape else natural
-    check(len(target) == x.rank, f"the shape {list(target)} does not fit {x.type}")
+    check(len(target) == x.rank, "the shape {} does not fit {}", list(target), x.type)
     zeros = broadcast(emit, call.scalar(0, x.dtype), [product(target)])
     return reshape(emit, emit.add(ScatterElements(0), zeros, flatten(places), flatten(x)), target)
 
@@ -133,7 +133,7 @@ def global_pool(call: Call, x: Tensor) -> Tensor:
 @translates("LpPool", "GlobalLpPool")
 def lp_pool(call: Call, x: Tensor) -> Tensor:
     order = call.integer("p", 2)
-    check(order > 0, f"the order is {order}")
+    check(order > 0, "the order is {}", order)
     powers = call.binary("power", call.unary("abs", channels_last(call, x)), order)
     if call.op_type == "GlobalLpPool":
         sums = reduce(call.emit, powers, "sum", range(1, x.rank - 1), True)

@@ -41,9 +41,9 @@ def _integer_bias(call: Call, x: Tensor, weights: Tensor, bias: Tensor) -> Tenso
 
 
 def _kernel(call: Call, x: Tensor, weights: Tensor) -> tuple[int, ...]:
-    check(x.rank == weights.rank >= 3, f"{weights.type} cannot be the weights for {x.type}")
+    check(x.rank == weights.rank >= 3, "{} cannot be the weights for {}", weights.type, x.type)
     kernel = fixed(weights.shape[2:])
-    check(call.integers("kernel_shape", ()) in (kernel, ()), f"kernel_shape does not match the weights {weights.type}")
+    check(call.integers("kernel_shape", ()) in (kernel, ()), "kernel_shape does not match the weights {}", weights.type)
     return kernel
 
 
@@ -65,7 +65,7 @@ def transposed_conv(call: Call, x: Tensor, weights: Tensor, bias: Tensor | None 
     count, mode = x.rank - 2, padding_mode(call)
     extras = call.integers("output_padding", ()) or (0,) * count
     wanted: tuple[Size, ...] = call.integers("output_shape", ())[-count:]
-    check(len(extras) == count and len(wanted) in (0, count), f"its attributes do not fit {count} spatial axes")
+    check(len(extras) == count and len(wanted) in (0, count), "its attributes do not fit {} spatial axes", count)
     if not wanted and mode.startswith("SAME"):
         wanted = tuple(size * stride for size, stride in zip(x.shape[2:], window.strides))
     whole = [
@@ -87,7 +87,7 @@ def _outputs_first(call: Call, weights: Tensor, groups: int) -> Tensor:
     if groups == 1:
         return move_axis(call.emit, weights, 0, -1)
     inputs, width, *kernel = fixed(weights.shape)
-    check(groups > 0 and inputs % groups == 0, f"{inputs} input channels do not form {groups} groups")
+    check(groups > 0 and inputs % groups == 0, "{} input channels do not form {} groups", inputs, groups)
     weights = call.real(weights) if weights.type.is_per_axis else weights
     parts = move_axis(call.emit, reshape(call.emit, weights, (groups, inputs // groups, width, *kernel)), 1, -1)
     return reshape(call.emit, parts, (groups * width, *kernel, inputs // groups))
@@ -96,7 +96,7 @@ def _outputs_first(call: Call, weights: Tensor, groups: int) -> Tensor:
 def multiply_matrices(call: Call, a: Tensor, b: Tensor, output: Encoding | None = None) -> Tensor:
     """NumPy's `matmul`, vectors included."""
     emit = call.emit
-    check(a.rank and b.rank, f"{a.type} and {b.type} cannot be multiplied")
+    check(a.rank and b.rank, "{} and {} cannot be multiplied", a.type, b.type)
     if b.rank == 2 and b.value is not None:
         inputs, output = _operands(call, a, transpose(emit, b, (1, 0)), None, output)
         return emit.add(FullyConnected(output), *inputs)
@@ -114,7 +114,7 @@ def matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
 def general_product(call: Call, a: Tensor, b: Tensor, c: Tensor | None, output: Encoding | None) -> Tensor:
     """`alpha * a @ b + beta * c`, which is quantized only if one operator can compute it."""
     emit, alpha, beta = call.emit, call.number("alpha", 1.0), call.number("beta", 1.0)
-    check(a.rank >= 1 and b.rank == 2, f"{a.type} and {b.type} cannot be multiplied")
+    check(a.rank >= 1 and b.rank == 2, "{} and {} cannot be multiplied", a.type, b.type)
     a = move_axis(emit, a, -1, -2) if call.flag("transA") and a.rank > 1 else a
     weights = b if call.flag("transB") else transpose(emit, b, (1, 0))
     c = c if beta else None

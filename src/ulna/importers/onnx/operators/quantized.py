@@ -36,7 +36,7 @@ def _spread(call: Call, parameter: Tensor, x: Tensor) -> Tensor:
     axis, block = call.axis(x, 1), call.integer("block_size", 0)
     if not block:
         return reshape(emit, parameter, (x.shape[axis], *[1] * (x.rank - axis - 1)))
-    check(block > 0 and parameter.rank == x.rank, f"{parameter.type} does not fit blocks of {block} in {x.type}")
+    check(block > 0 and parameter.rank == x.rank, "{} does not fit blocks of {} in {}", parameter.type, block, x.type)
     before, count, after = x.shape[:axis], parameter.shape[axis], x.shape[axis + 1 :]
     require_equal(count, ceil_div(x.shape[axis], block), "the counts of scales and blocks")
     repeated = broadcast(emit, expand_axes(emit, parameter, [axis + 1]), (*before, count, block, *after))
@@ -72,8 +72,8 @@ def quantize_linear(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | N
 )
 def dequantize_linear(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None = None) -> Tensor:
     emit, dtype = call.emit, call.dtype("output_dtype", scale.dtype)
-    check(dtype.kind == "f", f"it gives floats, not {dtype}")
-    check(zero_point is None or zero_point.dtype == x.dtype, f"the zero point must be {x.dtype}, like the input")
+    check(dtype.kind == "f", "it gives floats, not {}", dtype)
+    check(zero_point is None or zero_point.dtype == x.dtype, "the zero point must be {}, like the input", x.dtype)
     if "output_dtype" not in call.attributes:
         call.scope.refuse_widened(scale)
     if x.dtype.kind in "iu" and dtype == FLOAT32 and (quantization := _fixed_quantization(call, x, scale, zero_point)):
@@ -86,7 +86,7 @@ def dequantize_linear(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor |
 
 @translates("DynamicQuantizeLinear")
 def dynamic_quantize(call: Call, x: Tensor) -> list[Tensor]:
-    check(x.dtype == FLOAT32, f"it takes float32, not {x.dtype}")
+    check(x.dtype == FLOAT32, "it takes float32, not {}", x.dtype)
     uint8 = np.dtype(np.uint8)
     low = call.binary("minimum", reduce(call.emit, x, "min", range(x.rank), False), 0)
     high = call.binary("maximum", reduce(call.emit, x, "max", range(x.rank), False), 0)
@@ -98,15 +98,15 @@ def dynamic_quantize(call: Call, x: Tensor) -> list[Tensor]:
 def centre(call: Call, x: Tensor, zero_point: Tensor | None, trailing_axes: int = 0) -> Tensor:
     """`x - zero_point` as plain integers. A vector of zero points runs along the axis before `trailing_axes`."""
     emit = call.emit
-    check(x.dtype.kind in "iu" and x.dtype.itemsize == 1, f"it takes 8-bit integers, not {x.dtype}")
+    check(x.dtype.kind in "iu" and x.dtype.itemsize == 1, "it takes 8-bit integers, not {}", x.dtype)
     if zero_point is None or (zero_point.value is not None and not zero_point.value.any()):
         return x
-    check(zero_point.dtype == x.dtype, f"the zero point must be {x.dtype}, like its tensor")
+    check(zero_point.dtype == x.dtype, "the zero point must be {}, like its tensor", x.dtype)
     if zero_point.type.size == 1 or zero_point.rank == 1:
         shape = () if zero_point.type.size == 1 else (-1, *[1] * trailing_axes)
         zero_point = reshape(emit, zero_point, shape)
     centred = call.subtract(cast(emit, x, np.int16), cast(emit, zero_point, np.int16))
-    check(centred.rank == x.rank, f"the zero point {zero_point.type} does not fit {x.type}")
+    check(centred.rank == x.rank, "the zero point {} does not fit {}", zero_point.type, x.type)
     values = centred.value
     return cast(emit, centred, np.int8) if values is not None and np.all(values.astype(np.int8) == values) else centred
 
@@ -128,8 +128,8 @@ def conv_integer(
 
 def operand(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int | None = None) -> Tensor:
     """An input of a QLinear operator, under its scale and zero point. Several scales run along `axis`."""
-    check(zero_point is None or zero_point.dtype == x.dtype, f"the zero point must be {x.dtype}, like its tensor")
-    check(x.dtype.kind in "iu" and x.dtype.itemsize <= 2, f"it takes 8-bit or 16-bit integers, not {x.dtype}")
+    check(zero_point is None or zero_point.dtype == x.dtype, "the zero point must be {}, like its tensor", x.dtype)
+    check(x.dtype.kind in "iu" and x.dtype.itemsize <= 2, "it takes 8-bit or 16-bit integers, not {}", x.dtype)
     if axis is None and scale.type.size != 1:
         raise UnsupportedError("only weights may have several scales")
     points = call.value(zero_point, "a zero point") if zero_point else None

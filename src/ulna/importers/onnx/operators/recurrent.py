@@ -107,8 +107,8 @@ _KINDS: dict[str, tuple[_Cell, int, list[str]]] = {
 def _settings(call: Call, directions: int) -> list[_Settings]:
     defaults = _KINDS[call.op_type][2]
     names = [name.lower() for name in call.texts("activations")] or defaults * directions
-    check(len(names) >= len(defaults) * directions, f"it has only {len(names)} activations")
-    check(set(names) <= _ACTIVATIONS.keys(), f"the activations {names} are not all known")
+    check(len(names) >= len(defaults) * directions, "it has only {} activations", len(names))
+    check(set(names) <= _ACTIVATIONS.keys(), "the activations {} are not all known", names)
     given = [iter(call.numbers(f"activation_{letter}", ())) for letter in ("alpha", "beta")]
     activations = [_Activation(name, tuple(map(next, given, _ACTIVATIONS[name]))) for name in names]
     flags = call.number("clip", math.inf), call.flag("input_forget"), call.flag("linear_before_reset")
@@ -134,7 +134,7 @@ def recurrent(
     check(is_lstm or not (first_cell or peepholes), "it takes at most six inputs")
     width = int(recurrence.shape[2])
     expected = (len(backwards), _KINDS[call.op_type][1] * width)
-    check(weights.shape[:2] == recurrence.shape[:2] == expected, f"{weights.type} and {recurrence.type} do not fit")
+    check(weights.shape[:2] == recurrence.shape[:2] == expected, "{} and {} do not fit", weights.type, recurrence.type)
     x = move_axis(emit, x, int(batch_first), 0)
     shape = (len(backwards), x.shape[1], width)
     firsts = [
@@ -161,7 +161,7 @@ def _arranged(
     """The bias of the input product, which takes in the recurrent one where it can, and the cell's weights."""
     rows, width = recurrence.shape
     if bias:
-        check(bias.shape == (2 * rows,), f"{bias.type} is not the bias for {rows} rows")
+        check(bias.shape == (2 * rows,), "{} is not the bias for {} rows", bias.type, rows)
     halves = _gates(call, bias, 2) if bias else []
     if call.op_type == "GRU" and how.resets_after_product:
         return halves[:1], [recurrence, *halves[1:]]

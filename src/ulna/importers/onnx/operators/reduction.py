@@ -100,7 +100,7 @@ def softmax_of(call: Call, x: Tensor, opset: int, output: Encoding | None) -> Te
     rows, axis = _rows(call, x if output else call.real(x), opset)
     if output or not (is_log or rows.dtype == np.float16):
         return reshape(emit, emit.add(Softmax(axis, 1.0, is_log, output), rows), x.shape)
-    check(rows.type.is_float, f"it takes floats, not {rows.dtype}")
+    check(rows.type.is_float, "it takes floats, not {}", rows.dtype)
     wide = cast(emit, rows, np.promote_types(rows.dtype, FLOAT32))
     shifted = call.subtract(wide, reduce(emit, wide, "max", [axis], True))
     if is_log:

@@ -65,7 +65,7 @@ class _Method:
 @translates("Upsample", takes="real")
 def upsample(call: Call, x: Tensor, scales: Tensor | None = None) -> Tensor:
     factors = call.value(scales, "the scales").ravel().tolist() if scales else call.numbers("scales")
-    check(len(factors) == x.rank, f"there are {len(factors)} scales for rank {x.rank}")
+    check(len(factors) == x.rank, "there are {} scales for rank {}", len(factors), x.rank)
     mode = call.choice("mode", "nearest", "linear", "bilinear").removeprefix("bi")
     if mode == "nearest":  # Before opset 11, it rounds up along the axes that shrink and down along the others.
         shrunk = [_scaled_axis(size, min(factor, 1.0)) for size, factor in zip(x.shape, factors)]
@@ -101,7 +101,7 @@ def resize(
 def _changed_axes(call: Call, lengths: list[Size], scales: Tensor | None, sizes: Tensor | None) -> list[_Axis]:
     given = [tensor for tensor in (scales, sizes) if tensor and tensor.type.size != 0]
     check(len(given) == 1, "it needs either scales or sizes")
-    check(given[0].shape == (len(lengths),), f"{given[0].type} does not fit {len(lengths)} axes")
+    check(given[0].shape == (len(lengths),), "{} does not fit {} axes", given[0].type, len(lengths))
     if given[0] is scales:
         return list(map(_scaled_axis, lengths, call.value(call.real(given[0]), "the scales").tolist()))
     wanted = call.shape(given[0])
@@ -113,7 +113,7 @@ def _changed_axes(call: Call, lengths: list[Size], scales: Tensor | None, sizes:
 
 
 def _scaled_axis(length: Size, scale: float) -> _Axis:
-    check(0 < scale < math.inf, f"a scale must be positive and finite, not {scale}")
+    check(0 < scale < math.inf, "a scale must be positive and finite, not {}", scale)
     ratio = Fraction(scale)
     if isinstance(length, Dim) and ratio.denominator <= 256:
         return _Axis(length, length * ratio.numerator // ratio.denominator, scale)

@@ -22,9 +22,9 @@ _CUBIC_SHARPNESS = -0.75
 @translates("GridSample", "com.microsoft.GridSample", note="over one to three spatial axes")
 def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
     emit, space = call.emit, x.shape[2:]
-    check(x.rank == grid.rank > 2, f"{grid.type} is not a grid over {x.type}")
+    check(x.rank == grid.rank > 2, "{} is not a grid over {}", grid.type, x.type)
     require_equal(grid.shape[-1], len(space), "the counts of coordinates and spatial axes")
-    check(x.type.is_float and grid.type.is_float and len(space) <= 3, f"{x.type} cannot be sampled")
+    check(x.type.is_float and grid.type.is_float and len(space) <= 3, "{} cannot be sampled", x.type)
     coordinates = split(emit, grid, -1, [1] * len(space))[::-1]
     pixels = reshape(emit, channels_last(call, x), (x.shape[0], product(space), x.shape[1]))
     terms = []
@@ -79,7 +79,7 @@ def _cubic(call: Call, distance: Tensor) -> Tensor:
 def columns_to_picture(call: Call, x: Tensor, picture: Tensor, block: Tensor) -> Tensor:
     emit, space = call.emit, call.shape(picture)
     window = window_over(call, space, call.axes(block, "block's sizes") or ())
-    check(x.rank == 3, f"it takes [batch, channels * block, places], not {x.type}")
+    check(x.rank == 3, "it takes [batch, channels * block, places], not {}", x.type)
     count, places = len(space), window.output_space(space)
     padded = [size + before + after for size, (before, after) in zip(space, window.padding)]
     targets = call.scalar(0, INT64)

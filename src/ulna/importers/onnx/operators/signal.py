@@ -18,7 +18,7 @@ from ulna.ops.signal import Fft
 
 def _transform(call: Call, x: Tensor, op: Fft) -> Tensor:
     emit = call.emit
-    check(x.type.is_float and int(x.shape[-1]) in (1, 2), f"the last axis of {x.type} must have size 1 or 2")
+    check(x.type.is_float and int(x.shape[-1]) in (1, 2), "the last axis of {} must have size 1 or 2", x.type)
     wide = cast(emit, x, np.promote_types(x.dtype, FLOAT32))
     parts = [squeeze_axes(emit, part, [-1]) for part in split(emit, wide, -1, [1] * int(x.shape[-1]))]
     y = emit.add(op, call.binary("complex", *parts) if len(parts) == 2 else parts[0])
