@@ -15,7 +15,7 @@ from ulna.native.compiler import compile_module
 from ulna.native.memory import CACHE_LINE
 
 # LLVM would take the weights as text of three times their size. So it compiles zeros that follow this mark, and
-# the weights are then written over them in the object file.
+# the weights are then written over them in the object file. As `externally_initialized`, they are not relied on.
 _MARK = b"Ulna: the constant data of this model follows.".ljust(CACHE_LINE)
 _REACH = 2**31 - 2**24  # Code finds its data through 32-bit distances.
 
@@ -68,7 +68,7 @@ class Module:
             raise UnsupportedError(f"the packed weights take {self._data_bytes:,} bytes, and an object holds 2 GB")
         mark, zeros = f"[{len(_MARK)} x i8]", f"[{self._data_bytes - len(_MARK)} x i8]"
         content = f'<{{ {mark}, {zeros} }}> <{{ {mark} c"{_MARK.decode()}", {zeros} zeroinitializer }}>'
-        data = f"@constant.data = internal constant {content}, align {CACHE_LINE}"
+        data = f"@constant.data = internal externally_initialized constant {content}, align {CACHE_LINE}"
         code = bytearray(compile_module(self.isa, "\n".join([*self._declarations.values(), data, *self._definitions])))
         image = np.frombuffer(code, np.uint8)[code.index(_MARK) :]
         for offset, array in self._data.items():
