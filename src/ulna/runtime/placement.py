@@ -3,23 +3,42 @@
 from __future__ import annotations
 
 import importlib
+import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ulna.backends.protocol import Backend, Declined, Segment, Settings
+from ulna.backends.protocol import Backend, Declined, Segment, Settings, Unavailable
 from ulna.errors import InputError, UnsupportedError
 from ulna.ir.graph import Graph, Node, Tensor
+from ulna.ir.sizes import Size, bounds, product
 from ulna.ops.control import Control
 from ulna.ops.shapes import ReadSizes
 
-_BACKENDS = {"cpu": "CpuBackend", "reference": "ReferenceBackend"}
+_BACKENDS = {"cpu": "CpuBackend", "opencl": "OpenClBackend", "reference": "ReferenceBackend"}
+
+# A trip to a device and back costs about as much as this many multiply-adds or computed elements on the host.
+_WORK_PER_TRIP = 200_000
+_WORK_PER_ELEMENT_CARRIED = 4
+_TYPICAL_FREE_SIZE = 64
 
 
 def open_backends(names: Sequence[str], settings: Settings) -> list[Backend]:
+    """Leaves out, with a warning, a backend that cannot start here. Raises `Unavailable` if none can."""
     if not names or not set(names) <= _BACKENDS.keys():
         raise InputError(f"backends must be a list of some of {list(_BACKENDS)}, not {names!r}")
-    return [getattr(importlib.import_module(f"ulna.backends.{name}"), _BACKENDS[name])(settings) for name in names]
+    backends, problems = [], []
+    for name in dict.fromkeys(names):
+        try:
+            backends.append(getattr(importlib.import_module(f"ulna.backends.{name}"), _BACKENDS[name])(settings))
+        except Unavailable as reason:
+            problems.append(f"the {name} backend cannot start: {reason}")
+    if not backends:
+        raise Unavailable("\n".join(problems))
+    for problem in problems:
+        warnings.warn(f"{problem}. The model runs on {backends[0].name}.", RuntimeWarning, stacklevel=3)
+    return backends
 
 
 @dataclass(eq=False)
@@ -41,7 +60,51 @@ class Placement:
 
 def place(graph: Graph, backends: Sequence[Backend]) -> dict[Node, Placement]:
     """Places every node, those of subgraphs included."""
-    return {node: _place(node, backends) for node in graph.walk()}
+    placements = {node: _place(node, backends) for node in graph.walk()}
+    for each in (graph, *(subgraph for node in graph.walk() for subgraph in node.op.subgraphs)):
+        for backend, run in itertools.groupby([placements[node] for node in each.nodes], lambda one: one.backend):
+            nodes = [placement.node for placement in run]
+            is_everything = each is graph and len(nodes) == len(graph.nodes)
+            if backend and _has_own_memory(backend) and not is_everything and not _is_worth_a_trip(nodes):
+                placements |= _on_host([placements[node] for node in nodes], backend, backends)
+    return placements
+
+
+def _has_own_memory(backend: Backend) -> bool:
+    return getattr(backend, "has_own_memory", False)
+
+
+def _is_worth_a_trip(nodes: list[Node]) -> bool:
+    """Whether neighbouring nodes do enough to pay for carrying their operands to a device, and their results back."""
+    made = {tensor for node in nodes for tensor in node.outputs}
+    read = {tensor for node in nodes for tensor in node.inputs if tensor.value is None}
+    work = sum(_elements(tensor) for tensor in made)
+    for node in nodes:
+        outputs = [tensor.type.with_shape(map(_typical, tensor.shape)) for tensor in node.outputs]
+        inputs = [tensor.type.with_shape(map(_typical, tensor.shape)) for tensor in node.inputs]
+        work += int(node.op.multiply_adds(inputs, outputs))
+    return work > _WORK_PER_TRIP + _WORK_PER_ELEMENT_CARRIED * sum(_elements(tensor) for tensor in made ^ read)
+
+
+def _typical(size: Size) -> int:
+    least, most = bounds(size)
+    return min(max(least, _TYPICAL_FREE_SIZE), most)
+
+
+def _elements(tensor: Tensor) -> int:
+    return int(product(map(_typical, tensor.shape)))
+
+
+def _on_host(run: list[Placement], device: Backend, backends: Sequence[Backend]) -> dict[Node, Placement]:
+    """The nodes on the later backends that share the host's memory or, unless those take them all, nothing."""
+    hosts = [backend for backend in backends[backends.index(device) :] if not _has_own_memory(backend)]
+    moved = {placement.node: _place(placement.node, hosts) for placement in run}
+    if not all(placement.backend for placement in moved.values()):
+        return {}
+    reason = {device.name: "the work is too little to pay for a trip to the device and back"}
+    for placement in run:
+        moved[placement.node].declined = placement.declined | reason | moved[placement.node].declined
+    return moved
 
 
 def _place(node: Node, backends: Sequence[Backend]) -> Placement:

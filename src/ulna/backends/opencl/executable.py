@@ -1,0 +1,124 @@
+"""A segment's program, its constants on the device, and the plan of its arena."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from ulna.backends.arena import ArenaPlanner
+from ulna.backends.common.views import Buffer
+from ulna.backends.opencl.device import OpenDevice
+from ulna.backends.opencl.kernels.formulas import prelude
+from ulna.backends.opencl.kernels.writer import LARGEST_TENSOR, Kernel
+from ulna.backends.opencl.program import build_program
+from ulna.backends.opencl.runner import OpenClRunner
+from ulna.backends.opencl.schedule import OpenClScheduler
+from ulna.backends.opencl.tuning import Tuner
+from ulna.backends.protocol import Allocation, Outline, Segment, Settings, Work
+from ulna.errors import UnsupportedError
+from ulna.ir.limits import check_limit
+from ulna.ir.sizes import Dim, Sizes, SizeSpace
+
+_ALIGNMENT = 64  # The arena's first line is kept for the status word.
+
+
+class Plan(NamedTuple):
+    """Where each buffer lies for one set of sizes: in the constants if it is one, and otherwise in the arena."""
+
+    offsets: dict[Buffer, int]
+    arena_bytes: int
+
+
+class OpenClExecutable:
+    """A run's steps are the uploads, the kernel calls and the downloads, in that order."""
+
+    def __init__(self, segment: Segment, device: OpenDevice, settings: Settings) -> None:
+        self.device, self._settings = device, settings
+        with np.errstate(all="ignore"):
+            self.schedule = OpenClScheduler(segment, device.features, settings.optimize).run()
+        self.output_types = [tensor.type for tensor in segment.outputs]
+        self.kernels: list[Kernel] = [call.spec for call in self.schedule.calls]
+        self.names = {text: f"k{number}" for number, text in enumerate(dict.fromkeys(k.text for k in self.kernels))}
+        self.source = prelude(device.features) + "".join(f"\n__kernel void {n}{text}" for text, n in self.names.items())
+        lifetimes = self._lifetimes()
+        self._constants = [buffer for buffer in lifetimes if buffer.kind == "constant"]
+        self.tables = [buffer for buffer in lifetimes if buffer.kind == "table"]
+        self._placed = {buffer: span for buffer, span in lifetimes.items() if buffer.kind != "constant"}
+        self._planner = ArenaPlanner(list(self._placed.values()), _ALIGNMENT)
+        rounded = [int(buffer.nbytes) + -int(buffer.nbytes) % _ALIGNMENT for buffer in self._constants]
+        *starts, self._constant_bytes = itertools.accumulate(rounded, initial=0)
+        self._constant_offsets = dict(zip(self._constants, starts))
+        self._spare: list[OpenClRunner] = []
+
+    def _lifetimes(self) -> dict[Buffer, tuple[int, int]]:
+        steps = [
+            *([view.buffer] for view in self.schedule.inputs),
+            *([argument.buffer for argument in kernel.arguments if argument.buffer] for kernel in self.kernels),
+            *([view.buffer] for view in self.schedule.outputs),
+        ]
+        spans: dict[Buffer, tuple[int, int]] = {}
+        for step, buffers in enumerate(steps):
+            for buffer in buffers:
+                is_kept = buffer.kind == "table"  # from one run to the next
+                spans[buffer] = (0, len(steps) - 1) if is_kept else (spans.get(buffer, (step,))[0], step)
+        return spans
+
+    def compile(self) -> None:
+        """With fixed sizes it tunes too, on a runner that the first run then gets."""
+        with self.device.errors():
+            self.constants = self._upload_constants()
+            if self.kernels:
+                self.program = build_program(self.device, self.source, len(self.names), self._settings.progress)
+            self.tuner = Tuner(self.device, self.source)
+            numbers = [argument.value for kernel in self.kernels for argument in kernel.arguments]
+            shapes = [size for kind in self.output_types for size in kind.shape]
+            is_free = any(isinstance(size, Dim) for size in (*numbers, *shapes, *(b.nbytes for b in self._placed)))
+            if not is_free and not self.tables:
+                self._spare = [OpenClRunner(self)]
+                self._spare[0].bind(Sizes(SizeSpace()))
+
+    def _upload_constants(self) -> object:
+        self.device.check_fits(self._constant_bytes, "the block of weights")
+        block, no_sizes = np.zeros(self._constant_bytes + _ALIGNMENT, np.uint8), Sizes(SizeSpace())
+        for buffer, start in self._constant_offsets.items():
+            assert buffer.content
+            with np.errstate(all="ignore"):
+                content = np.ravel(buffer.content(no_sizes)).view(np.uint8)
+            block[start : start + len(content)] = content
+        return self.device.upload(block)
+
+    def runner(self) -> OpenClRunner:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            with self.device.errors():
+                return OpenClRunner(self)
+
+    def _arena(self, sizes: Sizes) -> Plan:
+        offsets, arena_bytes = self._planner.plan([sizes[buffer.nbytes] for buffer in self._placed])
+        return Plan({b: _ALIGNMENT + offset for b, offset in zip(self._placed, offsets)}, _ALIGNMENT + arena_bytes)
+
+    def plan(self, sizes: Sizes) -> Plan:
+        offsets, arena_bytes = self._arena(sizes)
+        check_limit(self._settings.limits, "memory", arena_bytes, "the working memory in bytes")
+        if any(sizes[buffer.nbytes] > LARGEST_TENSOR for buffer in self._placed):
+            raise UnsupportedError('at these sizes a tensor takes 2 GiB or more, which "opencl" cannot index')
+        return Plan(offsets | self._constant_offsets, arena_bytes)
+
+    def outline(self, sizes: Sizes) -> Outline:
+        offsets = self._arena(sizes).offsets
+        memory = [Allocation(b.name or b.kind, offsets[b], sizes[b.nbytes], *span) for b, span in self._placed.items()]
+        return Outline(self.work(sizes), memory, self.schedule.notes)
+
+    def work(self, sizes: Sizes) -> list[Work]:
+        schedule = self.schedule
+        return [
+            *(Work("upload", "opencl", (), 0, sizes[view.buffer.nbytes]) for view in schedule.inputs),
+            *(
+                Work(c.name, "opencl", c.origins, sizes[c.multiply_adds], sizes[c.bytes_moved], c.arithmetic)
+                for c in schedule.calls
+            ),
+            *(Work("download", "opencl", (), 0, sizes[view.buffer.nbytes]) for view in schedule.outputs),
+        ]

@@ -1,0 +1,1 @@
+"""Writes OpenCL C. Every kernel takes the arena, the constants, and then numbers, and runs over one dimension."""

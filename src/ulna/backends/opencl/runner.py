@@ -1,0 +1,127 @@
+"""Runs a built segment on a queue, kernel objects and an arena of its own, so that runs need no lock."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.backends.common.views import dtype_of
+from ulna.backends.opencl.kernels.writer import Kernel
+from ulna.backends.protocol import Timing
+from ulna.errors import InputError
+from ulna.ir.sizes import Sizes
+
+if TYPE_CHECKING:
+    from ulna.backends.opencl.executable import OpenClExecutable
+
+_NO_FAULT = np.zeros(1, np.int32)
+
+
+class OpenClRunner:
+    def __init__(self, executable: OpenClExecutable) -> None:
+        self._executable, self._device = executable, executable.device
+        self._cl = cl = executable.device.cl
+        self._queue = cl.CommandQueue(self._device.context)
+        self._timed_queue = cl.CommandQueue(self._device.context, None, cl.command_queue_properties.PROFILING_ENABLE)
+        self._kernels = [cl.Kernel(executable.program, executable.names[k.text]) for k in executable.kernels]
+        self._checks_indices = any(kernel.checks_indices for kernel in executable.kernels)
+        self._arena: Any = None
+        self._key: tuple[int, ...] | None = None
+
+    def bind(self, sizes: Sizes) -> None:
+        """Points the kernels at the memory for these sizes."""
+        self._key, executable = None, self._executable
+        self._offsets, arena_bytes = executable.plan(sizes)
+        if self._arena is None or self._arena.size < arena_bytes:
+            self._arena = None  # The old block goes before the new one comes.
+            self._arena = self._new_arena(arena_bytes)
+        for table in executable.tables:
+            assert table.content
+            with np.errstate(all="ignore"):
+                self._upload(self._queue, self._offsets[table], table.content(sizes))
+        calls, first = [], len(executable.schedule.inputs)
+        self._steps = [step for step, call in enumerate(executable.schedule.calls, first) if sizes[call.results]]
+        for index in (step - first for step in self._steps):
+            kernel = executable.kernels[index]
+            self._set_arguments(index, kernel, sizes)
+            calls.append((executable.names[kernel.text], self._kernels[index], sizes[kernel.items]))
+        self._launches = executable.tuner.launches(self._timed_queue, calls)
+        self._results = [(sizes.shape(kind.shape), kind.dtype) for kind in executable.output_types]
+        self._key = sizes.key
+
+    def _new_arena(self, size: int) -> Any:
+        """Zeroed, since tuning runs on it before any input is there."""
+        arena = self._device.allocate(size, "the working memory")
+        self._cl.enqueue_fill_buffer(self._queue, arena, _NO_FAULT, 0, size).wait()
+        return arena
+
+    def _set_arguments(self, index: int, kernel: Kernel, sizes: Sizes) -> None:
+        values = [self._arena, self._executable.constants]
+        for element, value, buffer in kernel.arguments:
+            number = self._offsets[buffer] + sizes[value] if buffer else sizes[value]
+            values.append(np.array(number).astype(dtype_of(element))[()])
+        for place, value in enumerate(values + [np.int32(index + 1)] * kernel.checks_indices):
+            self._kernels[index].set_arg(place, value)
+
+    def _upload(self, queue: Any, offset: int, array: NDArray, waits: bool = True) -> Any:
+        """The event holds on to the array until the copy is over."""
+        if array.size:
+            return self._cl.enqueue_copy(queue, self._arena, np.ravel(array), dst_offset=offset, is_blocking=waits)
+        return None
+
+    def _download(self, queue: Any, offset: int, array: NDArray) -> Any:
+        if array.size:
+            return self._cl.enqueue_copy(queue, array, self._arena, src_offset=offset, is_blocking=False)
+        return None
+
+    def run(
+        self,
+        inputs: Sequence[NDArray],
+        sizes: Sizes,
+        out: Sequence[NDArray | None] | None = None,
+        trace: list[Timing] | None = None,
+    ) -> list[NDArray]:
+        with self._device.errors():
+            if sizes.key != self._key:
+                self.bind(sizes)
+            targets = out or [None] * len(self._results)
+            results = [np.empty(*kind) if array is None else array for array, kind in zip(targets, self._results)]
+            queue, start = self._queue if trace is None else self._timed_queue, time.monotonic_ns()
+            try:
+                events = self._enqueue(queue, inputs, results)
+            finally:
+                queue.finish()
+            if self._checks_indices:
+                self._check_status(queue)
+            if trace is not None:
+                trace += self._timings(events, sizes, start)
+        return results
+
+    def _enqueue(self, queue: Any, inputs: Sequence[NDArray], results: list[NDArray]) -> list[Any]:
+        schedule, offsets, enqueue = self._executable.schedule, self._offsets, self._cl.enqueue_nd_range_kernel
+        if self._checks_indices:
+            self._upload(queue, 0, _NO_FAULT)
+        return [
+            *(self._upload(queue, offsets[view.buffer], x, waits=False) for view, x in zip(schedule.inputs, inputs)),
+            *(enqueue(queue, *launch) for launch in self._launches),
+            *(self._download(queue, offsets[view.buffer], y) for view, y in zip(schedule.outputs, results)),
+        ]
+
+    def _check_status(self, queue: Any) -> None:
+        ordinal = np.zeros(1, np.int32)
+        self._download(queue, 0, ordinal).wait()
+        if ordinal[0]:
+            call = self._executable.schedule.calls[ordinal[0] - 1]
+            raise InputError(f"node {', '.join(map(repr, call.origins))} ({call.name}): an index is out of range")
+
+    def _timings(self, events: list[Any], sizes: Sizes, start: int) -> list[Timing]:
+        """The device has a clock of its own, which is lined up by the moment when the first step was queued."""
+        work, schedule = self._executable.work(sizes), self._executable.schedule
+        steps = [*range(len(schedule.inputs)), *self._steps, *range(len(work) - len(schedule.outputs), len(work))]
+        timed = [(work[step], event.profile) for step, event in zip(steps, events) if event is not None]
+        shift = start - timed[0][1].queued if timed else 0
+        return [Timing(each, profile.start + shift, profile.end + shift) for each, profile in timed]
