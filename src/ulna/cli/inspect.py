@@ -5,33 +5,45 @@ from __future__ import annotations
 import dataclasses
 import textwrap
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import click
 
-from ulna.cli import options
-from ulna.cli.options import Loader
+from ulna.cli import files, options
+from ulna.cli.options import FILE, Loader
 from ulna.cli.terminal import heading, print_json, say, table
+from ulna.errors import InputError, UnsupportedError
+from ulna.explain.diagram import as_dot
 from ulna.explain.summary import RUNTIME, NodeSummary, Summary, summarize
 from ulna.explain.units import in_bytes, with_prefix
 from ulna.importers.source import TensorInfo
 
 _LONGEST_VALUE = 100
+_SHOWN_FUSIONS = 5
 
 
 @click.command("inspect", short_help="Show what a model holds, and where each node would run.")
 @options.load_options
 @click.option("--nodes", is_flag=True, help="List each node, instead of counting them by operator.")
 @click.option("--graph", is_flag=True, help="Print the graph before and after optimization.")
+@click.option("--tensors", is_flag=True, help="List the file's inner tensors, by the names that extra_outputs takes.")
+@click.option("--draw", type=FILE, help="Draw the graph before and after optimization into a .html, .svg or .dot file.")
 @options.json_option
-def command(loader: Loader, nodes: bool, graph: bool, as_json: bool) -> None:
+def command(loader: Loader, nodes: bool, graph: bool, tensors: bool, draw: Path | None, as_json: bool) -> None:
     """Show MODEL's inputs, outputs, operators, work and memory, and which backend takes each node and why.
 
     It compiles nothing. For a model that Ulna cannot run, it lists everything that is missing.
     """
+    files.check_outputs([draw], [loader.model])
+    if draw and draw.suffix.lower() not in (".html", ".svg", ".dot"):
+        raise InputError(f"cannot write {draw}: end its name in .html, .svg or .dot")
     summary = summarize(loader.recipe())
+    if draw:
+        files.save_text(draw, _drawing(summary, draw.suffix.lower(), Path(loader.model).name))
+    names = loader.source.tensor_names() if tensors else []
     if as_json:
-        print_json(_as_json(summary, graph))
+        print_json(_as_json(summary, graph) | ({"tensors": names} if tensors else {}))
         return
     say(f"{loader.model}: {summary.format}, {in_bytes(len(loader.file.data))}", bold=True)
     _print_contents(summary)
@@ -39,11 +51,28 @@ def command(loader: Loader, nodes: bool, graph: bool, as_json: bool) -> None:
         heading("Nodes")
         (_print_each_node if nodes else _print_node_counts)(summary.nodes)
     _print_figures(summary)
+    fusions, hidden = summary.declined_fusions, len(summary.declined_fusions) - _SHOWN_FUSIONS
+    if hidden > 0 and not nodes:
+        fusions = [*fusions[:_SHOWN_FUSIONS], f"and {hidden} more, which --nodes lists"]
+    _print_lines("Declined fusions", fusions)
+    _print_lines("Inner tensors", names)
     _print_lines("Notes", summary.notes)
     if graph:
         _print_lines("Graph as imported", summary.imported_graph.splitlines())
         _print_lines("Graph as it runs", summary.final_graph.splitlines())
     _print_lines("Ulna cannot run this model", summary.missing)
+    if draw:
+        say(f"Wrote {draw}")
+
+
+def _drawing(summary: Summary, suffix: str, title: str) -> str:
+    from ulna.explain import report
+
+    if not summary.diagrams:
+        raise UnsupportedError("\n  ".join(["there is no graph to draw:", *summary.missing, *summary.notes]))
+    if suffix == ".html":
+        return report.graph_page(summary, title)
+    return report.graph_svg(summary.diagrams) if suffix == ".svg" else as_dot(summary.diagrams)
 
 
 def _print_contents(summary: Summary) -> None:
@@ -110,6 +139,7 @@ def _print_lines(title: str, lines: list[str]) -> None:
 
 def _as_json(summary: Summary, with_graphs: bool) -> dict[str, Any]:
     record = {key: value for key, value in vars(summary).items() if with_graphs or not key.endswith("_graph")}
+    del record["diagrams"]
     return record | {
         "inputs": [_tensor_json(info) for info in summary.inputs],
         "outputs": [_tensor_json(info) for info in summary.outputs],

@@ -13,7 +13,7 @@ from ulna.cli import files, options
 from ulna.cli.options import FILE, Loader
 from ulna.cli.terminal import heading, print_json, say, table
 from ulna.explain.profile import KernelProfile, Profile, profile
-from ulna.explain.units import duration, in_bytes, shortened, with_prefix
+from ulna.explain.units import duration, in_bytes, names_text, shortened, with_prefix
 
 _LONGEST_NAME = 48
 
@@ -86,7 +86,6 @@ def _print_kernels(kernels: list[KernelProfile], top: int | None) -> None:
 
 
 def _kernel_row(kernel: KernelProfile) -> list[str]:
-    first, *others = kernel.nodes or [""]
     return [
         duration(kernel.seconds),
         f"{kernel.share:.1%}",
@@ -95,7 +94,7 @@ def _kernel_row(kernel: KernelProfile) -> list[str]:
         in_bytes(kernel.bytes_moved),
         kernel.backend,
         shortened(kernel.kernel, _LONGEST_NAME) + (f" x{kernel.calls}" if kernel.calls > 1 else ""),
-        shortened(first, _LONGEST_NAME) + (f" and {len(others)} more" if others else ""),
+        names_text(kernel.nodes, _LONGEST_NAME),
     ]
 
 

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from ulna.api import described
 from ulna.backends.protocol import Outline
 from ulna.errors import ModelError, UnsupportedError
+from ulna.explain.diagram import Diagram, diagrams_of
+from ulna.explain.units import type_text
 from ulna.importers.source import Request, TensorInfo
 from ulna.ir.graph import Graph, Node
 from ulna.ir.limits import check_limit
@@ -62,9 +64,19 @@ class Summary:
     kernel_calls: int | None = None
     weight_bytes: int | None = None
     working_bytes: int | None = None
+    declined_fusions: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     imported_graph: str = ""
     final_graph: str = ""
+    diagrams: list[Diagram] = field(default_factory=list)
+
+    @property
+    def declined_nodes(self) -> list[str]:
+        return [
+            f"{backend} declines {node.operator} {', '.join(map(repr, node.origins))}: {reason}"
+            for node in self.nodes
+            for backend, reason in node.declined.items()
+        ]
 
 
 def summarize(recipe: Recipe) -> Summary:
@@ -104,14 +116,17 @@ def _bad_sizes(error: Exception) -> str:
 def _add_plan(summary: Summary, recipe: Recipe, request: Request) -> None:
     graph = import_graph(recipe.source, request)
     summary.imported_graph = format_graph(graph)
+    summary.diagrams = diagrams_of(graph, "As imported", {}, {})
     if recipe.settings.optimize:
-        optimize(graph, request.limits)
+        summary.declined_fusions = optimize(graph, request.limits)
     summary.final_graph = format_graph(graph)
     summary.outputs = [described(name, tensor) for name, tensor in graph.outputs.items()]
     constants = {tensor for node in graph.walk() for tensor in node.inputs}
     summary.weight_bytes = sum(tensor.value.nbytes for tensor in constants if tensor.value is not None)
     placements = place(graph, recipe.backends)
     summary.nodes = [_node_summary(placement) for placement in placements.values()]
+    reasons = {node: [f"{name}: {why}" for name, why in one.declined.items()] for node, one in placements.items()}
+    summary.diagrams += diagrams_of(graph, "As it runs", _backends(placements), reasons)
     if refused := [placement for placement in placements.values() if placement.is_refused]:
         summary.missing += dict.fromkeys(f"no chosen backend runs {one.node.op.title}" for one in refused)
         return
@@ -132,9 +147,13 @@ def _backend_of(placement: Placement) -> str | None:
     return placement.backend.name if placement.backend else None if placement.is_refused else RUNTIME
 
 
+def _backends(placements: dict[Node, Placement]) -> dict[Node, str]:
+    return {node: _backend_of(placement) or "no backend" for node, placement in placements.items()}
+
+
 def _node_summary(placement: Placement) -> NodeSummary:
     node = placement.node
-    outputs = [f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]" for tensor in node.outputs]
+    outputs = [type_text(tensor.type) for tensor in node.outputs]
     return NodeSummary(node.op.title, node.origins, outputs, _backend_of(placement), placement.declined)
 
 
@@ -144,7 +163,8 @@ def _add_figures(summary: Summary, program: Program, sizes: Sizes) -> None:
     summary.kernel_calls, summary.multiply_adds = len(calls), {}
     for call in calls:
         summary.multiply_adds[call.backend] = summary.multiply_adds.get(call.backend, 0) + call.multiply_adds
-    summary.notes = list(dict.fromkeys(summary.notes + [note for outline in outlines for note in outline.notes]))
+    summary.notes = list(dict.fromkeys(summary.notes))
+    summary.declined_fusions += dict.fromkeys(note for outline in outlines for note in outline.notes)
     summary.working_bytes = working_memory(program, sizes)
     try:
         check_limit(program.limits, "memory", summary.working_bytes, "the working memory in bytes")
@@ -188,8 +208,8 @@ def plan_for(variants: Variants, inputs: list[NDArray]) -> Plan:
 def _plan(variant: Variant, inputs: list[NDArray], recipe: Recipe) -> Plan:
     program = variant.program
     sizes = program.sizes_for([array.shape for array in inputs + variant.initial_state])
-    notes = list(getattr(program, "notes", []))
+    notes = list(program.notes)
     outlines = list(_outlines(program, sizes, notes))
     notes += [note for outline in outlines for note in outline.notes]
-    backends = {node: _backend_of(one) or "" for node, one in place(program.graph, recipe.backends).items()}
+    backends = _backends(place(program.graph, recipe.backends))
     return Plan(program.graph, backends, outlines, list(dict.fromkeys(notes)))

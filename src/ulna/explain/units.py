@@ -1,5 +1,9 @@
 """Quantities as a person reads them."""
 
+from collections.abc import Sequence
+
+from ulna.ir.types import TensorType
+
 
 def with_prefix(count: float) -> str:
     """Such as "1.23 G"."""
@@ -22,5 +26,15 @@ def duration(seconds: float) -> str:
 
 def shortened(text: str, length: int) -> str:
     """Cuts out the middle, since the names in a model tend to differ at either end."""
-    head = (length - 3) // 3
+    head = (length - 3) // 4
     return text if len(text) <= length else f"{text[:head]}...{text[head + 3 - length :]}"
+
+
+def names_text(names: Sequence[str], length: int) -> str:
+    first, *others = names or [""]
+    return shortened(first, length) + (f" and {len(others)} more" if others else "")
+
+
+def type_text(kind: TensorType) -> str:
+    """Without the quantization."""
+    return f"{kind.dtype}[{', '.join(map(str, kind.shape))}]"

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from ulna.explain.layers import Arrays, Layers
 from ulna.explain.oracles import expected_values
 from ulna.explain.ranges import RangeUse
+from ulna.explain.units import type_text
 from ulna.importers.files import ModelFile
 from ulna.ir.graph import Graph, Tensor
 from ulna.runtime.prepare import Recipe
@@ -103,8 +104,8 @@ def _describe(name: str, tensor: Tensor, allowed: float) -> LayerError:
     while last and last.origins == tensor.producer.origins and len(titles) < 3:  # type: ignore[union-attr]
         titles.insert(0, last.op.title)
         last = last.inputs[0].producer if last.inputs else None
-    kind = f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
-    return LayerError(name, "+".join(titles), kind, "share" if tensor.dtype.kind in "fc" else "steps", allowed)
+    unit = "share" if tensor.dtype.kind in "fc" else "steps"
+    return LayerError(name, "+".join(titles), type_text(tensor.type), unit, allowed)
 
 
 def distance(found: NDArray, expected: NDArray) -> float:

@@ -1,0 +1,67 @@
+"""Self-contained pages and drawings. They hold no script, and fetch nothing."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from ulna.explain import charts, units
+from ulna.explain.diagram import FILLS, Diagram, as_picture, diagrams_of
+from ulna.explain.profile import Profile
+from ulna.explain.summary import Summary
+from ulna.text import inert
+
+
+def _shown(value: Any) -> Any:
+    """Applied to all that a template prints, before it is escaped. What macros return is a subclass of `str`."""
+    if isinstance(value, float):
+        return round(value, 2)
+    return inert(value) if type(value) is str else value
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("ulna.explain"),
+        autoescape=True,
+        finalize=_shown,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals |= {"units": units, "fills": FILLS}
+    return environment
+
+
+def profile_page(profile: Profile, title: str) -> str:
+    plan, ceilings, colours = profile._plan, profile._ceilings, charts.palette(profile.kernels)
+    diagrams = diagrams_of(plan.graph, "As it runs", plan.backends, {})
+    return (
+        _templates()
+        .get_template("profile.html")
+        .render(
+            title=title,
+            profile=profile,
+            ceilings=ceilings,
+            colours=colours,
+            colour_of=charts.colour_of,
+            timeline=charts.timeline(profile._timings, colours),
+            roofline=ceilings and charts.roofline(profile.kernels, ceilings, profile.threads, colours),
+            memory=charts.memory_plan(plan.outlines, colours),
+            pictures=list(map(as_picture, diagrams)),
+            notes=plan.notes,
+        )
+    )
+
+
+def graph_page(summary: Summary, title: str) -> str:
+    pictures = list(map(as_picture, summary.diagrams))
+    return _templates().get_template("graph.html").render(title=title, summary=summary, pictures=pictures)
+
+
+def graph_svg(diagrams: Sequence[Diagram]) -> str:
+    """The diagrams side by side."""
+    return _templates().get_template("graph.svg").render(pictures=list(map(as_picture, diagrams)))
