@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ulna.codegen.blocks import Block
@@ -16,7 +16,6 @@ _SUMS = Type("i32", 4)
 _YIELD, _WHOLE_SYSTEM = 1, 15  # the operands of `hint` and `isb`
 
 
-@dataclass(frozen=True)
 class SignedDot(Dot):
     """`sdot`: four signed bytes times four signed ones."""
 
@@ -24,7 +23,6 @@ class SignedDot(Dot):
         return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", _SUMS, sums, weights, activations)
 
 
-@dataclass(frozen=True)
 class MatrixMultiply(Dot):
     """`smmla`: two rows of eight bytes times two columns, into one register that holds the 2x2 sums.
 
@@ -73,13 +71,11 @@ def _halves(x: Value) -> tuple[Value, Value]:
     return x.pick(range(x.lanes // 2)), x.pick(range(x.lanes // 2, x.lanes))
 
 
-@dataclass(frozen=True)
 class Neon(Isa):
     def extreme(self, k: Kernel, kind: str, a: Value, b: Value) -> Value:
         return k.intrinsic(f"{kind}imum", a, b) if a.type.is_float else super().extreme(k, kind, a, b)
 
 
-@dataclass(frozen=True)
 class AArch64(Neon):
     def narrow(self, k: Kernel, x: Value, block: Block, narrowing: Narrowing, element: str) -> Value:
         # Converting and packing saturate, but turn NaN into 0. So only the lower bound is applied as a float.
@@ -100,7 +96,6 @@ class AArch64(Neon):
         k.call("llvm.aarch64.isb", None, k.constant(_WHOLE_SYSTEM, "i32"))
 
 
-@dataclass(frozen=True)
 class ArmV7(Neon):
     """It has no instruction that rounds, and divides lane by lane. Its vectors treat subnormal floats as 0."""
 

@@ -1,0 +1,55 @@
+"""Runs the AVX-512 and VNNI kernels on a processor that has only AVX2.
+
+The generators run unchanged, at the same width and lane order. Only each missing instruction is spelled another way:
+a 512-bit one as the 256-bit one on both halves, which is how it is defined, and `vpdpbusd` as plain arithmetic.
+"""
+
+import hashlib
+from dataclasses import replace
+from pathlib import Path
+
+from ulna.codegen.isa import INSTRUCTION_SETS
+from ulna.codegen.kernel import Kernel
+
+WIDE = ("avx-vnni", "avx512", "avx512-vnni")
+
+_HALVES = {
+    "llvm.x86.avx512.pmaddw.d.512": "llvm.x86.avx2.pmadd.wd",
+    "llvm.x86.avx512.pmaddubs.w.512": "llvm.x86.avx2.pmadd.ub.sw",
+    "llvm.x86.avx512.packssdw.512": "llvm.x86.avx2.packssdw",
+    "llvm.x86.avx512.packsswb.512": "llvm.x86.avx2.packsswb",
+    "llvm.x86.avx512.packuswb.512": "llvm.x86.avx2.packuswb",
+    "llvm.x86.avx512.pshuf.b.512": "llvm.x86.avx2.pshuf.b",
+}
+_SUFFIX = f"-on-avx2-{hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]}"  # part of the cache's key
+_real_call = Kernel.call
+
+
+def _by_halves(k, callee, result, *arguments):
+    def half(x, index):
+        return x.pick(range(index * x.lanes // 2, (index + 1) * x.lanes // 2))
+
+    narrow = result._replace(lanes=result.lanes // 2)
+    return k.join([_real_call(k, callee, narrow, *(half(x, index) for x in arguments)) for index in (0, 1)])
+
+
+def _call(k, callee, result, *arguments):
+    if not (k.isa.name.endswith(_SUFFIX) and isinstance(callee, str) and ".avx512." in callee):
+        return _real_call(k, callee, result, *arguments)
+    if ".vpdpbusd." in callee:
+        sums, unsigned, signed = arguments
+        products = unsigned.to("u8").to("i32") * signed.to("i8").to("i32")
+        return sum((products.pick(range(first, products.lanes, 4)) for first in range(4)), sums)
+    if callee == "llvm.x86.avx512.mask.cvtps2dq.512":
+        x, _, mask, rounding = arguments
+        assert (mask.name, rounding.name) == ("-1", "8"), "every lane, to nearest"
+        return _by_halves(k, "llvm.x86.avx.cvt.ps2dq.256", result, x)
+    return _by_halves(k, _HALVES[callee], result, *arguments)
+
+
+def on_avx2(name, monkeypatch):
+    """The name of a stand-in for an instruction set, which lasts as long as `monkeypatch`."""
+    isa = replace(INSTRUCTION_SETS[name], name=name + _SUFFIX, cpu="x86-64-v3", features="")
+    monkeypatch.setitem(INSTRUCTION_SETS, isa.name, isa)
+    monkeypatch.setattr(Kernel, "call", _call)
+    return isa.name
