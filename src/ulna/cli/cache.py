@@ -73,7 +73,9 @@ def warm(loader: Loader, instruction_sets: Sequence[str]) -> None:
 
 def _loaders_by_shape(loader: Loader) -> list[Loader]:
     """One that fixes no shape, then one with each input's first shape, one with each's second, and so on."""
-    given = {name: [pair for pair in loader.shapes if pair[0] == name] for name, _ in loader.shapes}
+    names = [info.name for info in loader.source.inputs]
+    named = [(name or (names[0] if len(names) == 1 else None), shape) for name, shape in loader.shapes]
+    given = {name: [pair for pair in named if pair[0] == name] for name, _ in named}
     turns = range(max(map(len, given.values()), default=0))
     groups = ([pairs[min(turn, len(pairs) - 1)] for pairs in given.values()] for turn in turns)
     return [replace(loader, shapes=shapes) for shapes in itertools.chain([[]], groups)]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ulna.backends.protocol import Backend, Settings
 from ulna.errors import UnsupportedError
 from ulna.importers.source import Request, Source
-from ulna.ir.graph import Graph
+from ulna.ir.graph import Graph, Node
 from ulna.ir.limits import check_limit
 from ulna.ir.sizes import Sizes
 from ulna.passes import optimize
@@ -34,8 +35,16 @@ def check_supported(recipe: Recipe) -> None:
 def import_graph(source: Source, request: Request) -> Graph:
     """The graph as the file has it, less the nodes that no output needs."""
     graph = source.graph(request)
+    nodes = set(graph.walk())
     _remove_dead_nodes(graph)
+    _unlink(nodes.difference(graph.walk()))
     return graph
+
+
+def _unlink(nodes: Iterable[Node]) -> None:
+    """A node and its outputs refer to each other, which would keep its weights until the cycle collector runs."""
+    for node in nodes:
+        node.inputs = node.outputs = ()
 
 
 def _remove_dead_nodes(graph: Graph) -> None:
@@ -48,7 +57,9 @@ def _remove_dead_nodes(graph: Graph) -> None:
 def plan_program(recipe: Recipe, request: Request) -> Program:
     """A program that is not yet compiled. Raises `NeedsShapes` or `NeedsValues` if the request says too little."""
     graph = import_graph(recipe.source, request)
+    imported = set(graph.walk())
     notes = optimize(graph, request.limits) if recipe.settings.optimize else []
+    _unlink(imported.difference(graph.walk()))
     placements = place(graph, recipe.backends)
     check_placed(placements)
     return Program(graph, placements, request.limits, notes)
@@ -67,7 +78,9 @@ def working_memory(program: Program, sizes: Sizes) -> int:
 
 
 def compile_program(recipe: Recipe, request: Request) -> Program:
+    """The program's graph is taken apart when the program goes."""
     program = plan_program(recipe, request)
+    weakref.finalize(program, _unlink, list(program.graph.walk())).atexit = False
     if not program.has_free_inputs:
         check_limit(request.limits, "memory", working_memory(program, program.no_sizes), "the working memory in bytes")
     program.compile()
