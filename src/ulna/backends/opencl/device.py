@@ -106,8 +106,10 @@ def _handles() -> list[Any]:
 
 
 def _is_usable(handle: Any) -> bool:
+    """An embedded device may lack the 64-bit integers and the rounding that the numeric contract needs."""
+    rounds = handle.single_fp_config & binding().device_fp_config.ROUND_TO_NEAREST
     has_longs = handle.profile == "FULL_PROFILE" or "cles_khr_int64" in handle.extensions
-    return bool(handle.available and handle.compiler_available and handle.endian_little and has_longs)
+    return bool(handle.available and handle.compiler_available and handle.endian_little and has_longs and rounds)
 
 
 def _described(index: int, handle: Any) -> Device:
@@ -131,13 +133,10 @@ def choose(found: list[Device], wanted: str | int | None) -> Device:
     if wanted is None:
         return min(found, key=lambda device: device.kind != "gpu")
     text = str(wanted).lower()
+    is_index = isinstance(wanted, int) or (text.isdigit() and len(text) < 3)  # "3080" is a part of a name
     for device in found:
-        if text == str(device.index) if text.isdigit() else text in f"{device.name} {device.platform}".lower():
+        if text == str(device.index) if is_index else text in f"{device.name} {device.platform}".lower():
             return device
-    if text.isdigit() and isinstance(wanted, str):  # such as "3080"
-        for device in found:
-            if len(text) > 2 and text in device.name:
-                return device
     listing = "; ".join(f"{device.index}: {device.name}" for device in found)
     raise InputError(f"there is no OpenCL device {wanted!r}; the devices are {listing}")
 
@@ -197,7 +196,7 @@ class OpenDevice:
         try:
             yield
         except self.cl.Error as error:
-            is_full = isinstance(error, self.cl.MemoryError) or "OUT_OF_" in str(error)
+            is_full = any(code in str(error) for code in ("OUT_OF_", "ALLOCATION_FAILURE", "INVALID_BUFFER_SIZE"))
             problem = "is out of memory" if is_full else "failed"
             raise UlnaError(f'{self.info.name} {problem}: {error}; try without the "opencl" backend') from None
 

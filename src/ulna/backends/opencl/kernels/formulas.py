@@ -45,8 +45,12 @@ _FLOAT = _ANY | {
     "abs": "fabs({0})",
     "minimum": "({0} < {1}) | ({0} != {0}) ? {0} : {1}",
     "maximum": "({0} > {1}) | ({0} != {0}) ? {0} : {1}",
-    "round_even": "rint({0})",
+    # Adding a large float rounds to even, and is several times as fast as PoCL's `rint`.
+    "round_even": "fabs({0}) < 0x1p23f ? copysign(fabs({0}) + 0x1p23f - 0x1p23f, {0}) : {0}",
     "round_away": "trunc({0} + copysign(({T})0x1.fffffep-2f, {0}))",
+    # These two take 16-bit values, and are followed by a conversion that cuts towards zero.
+    "narrow_even": "{0} + 0x1.8p23f - 0x1.8p23f",
+    "narrow_away": "{0} + copysign(({T})0x1.fffffep-2f, {0})",
     "exp_of_negative": "exp({0})",
     "logistic": "1.0f / (1.0f + exp(-{0}))",
     **{name: name + "({0})" for name in ("floor", "sqrt", "exp", "expm1", "log", "tanh", "erf", "sin", "cos")},
@@ -210,7 +214,7 @@ class Evaluation:
         if flat.narrowing and formula.zero_point:
             low, high = formula.ends
             clamped = self._apply("at_most", "f32", self._apply("number_at_least", "f32", result, low), high)
-            whole = self._apply(f"round_{flat.narrowing.rounding}", "f32", clamped)
+            whole = self._apply(f"narrow_{flat.narrowing.rounding}", "f32", clamped)
             text = f"convert_{vector_type('i32', whole.lanes)}({whole.name}) + {formula.zero_point.name}"
             result = self._let("i32", whole.lanes, text)
         element, stride = flat.views[-1].storage.element, formula.strides[-1][-1]

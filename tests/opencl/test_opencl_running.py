@@ -1,0 +1,149 @@
+"""What surrounds the kernels: devices, transfers, threads, the cache, half precision and running out of memory."""
+
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.support.graphs import Sketch, run
+from ulna.backends.opencl.device import Device, choose
+from ulna.backends.opencl.tuning import Tuner
+from ulna.ops.elementwise import Unary
+from ulna.ops.movement import Broadcast
+from ulna.ops.products import Conv
+from ulna.ops.window import Window
+
+
+def two_layers(emit, x):
+    rng, window = np.random.default_rng(0), Window((3, 3), (1, 1), (1, 1), ((1, 1), (1, 1)))
+    for _ in range(2):
+        weights = emit.constant(rng.standard_normal((16, 3, 3, 16)).astype("f") / 12)
+        x = emit.add(Unary("clamp", (0, 6)), emit.add(Conv(window), x, weights))
+    return x
+
+
+FIXED, FREE = (Sketch(two_layers, ((1, rows, 20, 16), "f")) for rows in (20, "rows"))
+
+
+def picture(seed=0, rows=20):
+    return np.random.default_rng(seed).standard_normal((1, rows, 20, 16)).astype("f")
+
+
+def expected(x):
+    return run(FREE, x, backends=["reference"])[0]
+
+
+def executable_of(model):
+    (executable,) = model._variants.general.program.executables()
+    return executable
+
+
+def test_a_device_is_chosen_by_number_or_name_and_a_gpu_comes_first():
+    found = [
+        Device(0, "pthread", "PoCL", "cpu", 1, 1, False),
+        Device(1, "GeForce RTX 3080", "CUDA", "gpu", 1, 1, False),
+    ]
+    assert [choose(found, wanted).index for wanted in (None, 0, "0", "1", "pocl", "3080", "rtx")] == [
+        1,
+        0,
+        0,
+        1,
+        0,
+        1,
+        1,
+    ]
+    with pytest.raises(ulna.InputError, match="no OpenCL device 2; the devices are 0: pthread; 1: GeForce"):
+        choose(found, 2)
+
+
+def test_load_takes_a_listed_device(device):
+    first = ulna.devices()[0]
+    assert executable_of(ulna.load(FIXED, backends=["opencl"], device=first.name)).device.info.index == 0
+    with pytest.raises(ulna.InputError, match="no OpenCL device 'abacus'"):
+        ulna.load(FIXED, backends=["opencl", "cpu"], device="abacus")
+
+
+def test_a_trace_shows_that_only_the_ends_cross_and_that_equal_layers_share_a_kernel(device):
+    model, trace, start = ulna.load(FIXED, backends=["opencl"]), [], time.monotonic_ns()
+    model._variants.run([picture()], trace=trace)
+    assert [timing.work.kernel for timing in trace] == ["upload", "Conv+clamp", "Conv+clamp", "download"]
+    assert trace[0].work.bytes_moved == picture().nbytes
+    moments = [start, *(moment for timing in trace for moment in (timing.start, timing.end)), time.monotonic_ns()]
+    assert moments == sorted(moments)
+    assert executable_of(model).source.count("__kernel") == 1
+
+
+def test_concurrent_runs_of_many_sizes_share_one_program(device):
+    model = ulna.load(FREE, backends=["opencl"])
+    pictures = [picture(seed, 1 + seed % 7)[:, ::-1] for seed in range(40)]
+    with ThreadPoolExecutor(4) as pool:
+        for x, found in zip(pictures, pool.map(model.run, pictures)):
+            np.testing.assert_allclose(found["y0"], expected(x), atol=1e-4)
+    assert not model._variants._special
+
+
+def test_a_second_load_neither_builds_nor_tunes(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("ULNA_CACHE", str(tmp_path))
+    reports = []
+    ulna.load(FIXED, backends=["opencl"], progress=lambda *counts: reports.append(counts))
+    monkeypatch.delattr(Tuner, "_fastest")
+    model = ulna.load(FIXED, backends=["opencl"], progress=lambda *counts: reports.append(counts))
+    assert reports == [(0, 1), (1, 1)]
+    np.testing.assert_allclose(model.run(picture())["y0"], expected(picture()), atol=1e-4)
+
+
+def test_half_precision_halves_the_weights_and_costs_about_three_digits(device):
+    full, half = (ulna.load(FIXED, backends=["opencl"], half_precision=choice) for choice in (False, True))
+    assert executable_of(half).constants.size < 0.55 * executable_of(full).constants.size
+    errors = [np.abs(model.run(picture())["y0"] - expected(picture())).max() for model in (full, half)]
+    assert errors[0] < 1e-5 < errors[1] < 5e-3
+
+
+def test_more_memory_than_the_device_grants(device):
+    rows = device.handle.max_mem_alloc_size // 2**30 + 1
+    wide = Sketch(lambda emit, x: [emit.add(Broadcast((2**30 + i,)), x) for i in range(rows)], ((1,), np.uint8))
+    with pytest.raises(ulna.UlnaError, match="is out of memory: the working memory takes"):
+        ulna.load(wide, backends=["opencl"], limits=ulna.Limits(memory=2**50))
+
+
+def test_a_driver_that_runs_out_of_memory_in_a_run(device, monkeypatch):
+    model = ulna.load(FIXED, backends=["opencl"])
+
+    def allocate_too_much(*arguments):
+        device.cl.Buffer(device.context, device.cl.mem_flags.READ_WRITE, 2**60)
+
+    with monkeypatch.context() as patch, pytest.raises(ulna.UlnaError, match="is out of memory"):
+        patch.setattr(device.cl, "enqueue_nd_range_kernel", allocate_too_much)
+        model.run(picture())
+    np.testing.assert_allclose(model.run(picture())["y0"], expected(picture()), atol=1e-4)
+
+
+def test_without_the_package_the_next_backend_takes_over_with_one_warning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyopencl", None)
+    with pytest.warns(RuntimeWarning, match=r"ulna\[opencl\].*runs on reference") as warned:
+        (found,) = run(FIXED, picture(), backends=["opencl", "reference"])
+    assert len(warned) == 1
+    np.testing.assert_allclose(found, expected(picture()), atol=1e-4)
+    with pytest.raises(ulna.UnsupportedError, match=r'pip install "ulna\[opencl\]"'):
+        ulna.load(FIXED, backends=["opencl"])
+
+
+def test_without_a_driver_the_error_says_what_to_install(device, tmp_path):
+    no_drivers = os.environ | {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", "import ulna; ulna.devices()"], env=no_drivers, capture_output=True, text=True
+    )
+    assert "there is no OpenCL device" in done.stderr
+    assert "pocl-opencl-icd" in done.stderr
+
+
+def test_a_forked_process_is_refused_rather_than_left_hanging(device, monkeypatch):
+    model = ulna.load(FIXED, backends=["opencl"])
+    monkeypatch.setattr(os, "getpid", lambda: 1 << 30)
+    with pytest.raises(ulna.UnsupportedError, match="fork"):
+        model.run(picture())
