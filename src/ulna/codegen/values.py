@@ -246,6 +246,12 @@ class Pointer:
             value = function.call(f"llvm.masked.load.{stored.mangled}.p0", stored, *arguments)
         return value.to(self.element)
 
+    def prefetch(self) -> None:
+        """Only a hint, so the address need not be valid."""
+        function = self.base.function
+        for_reading, into_all_caches, as_data = (function.constant(number, "i32") for number in (0, 3, 1))
+        function.call("llvm.prefetch.p0", None, self.address, for_reading, into_all_caches, as_data)
+
     def store(self, value: Operand, mask: Value | None = None) -> None:
         """Converts the value to the pointer's elements."""
         function = self.base.function

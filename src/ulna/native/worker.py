@@ -21,6 +21,8 @@ IDLE_SECONDS = 2.0
 def _machine(target: str) -> Any:
     import llvmlite.binding as llvm
 
+    # That pass reorders chains of integer sums to shorten them, which spills a tile that fills the registers.
+    llvm.set_option("", "-x86-machine-combiner=false")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     triple, cpu, features = target.split(" ")

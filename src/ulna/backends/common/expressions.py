@@ -164,33 +164,30 @@ _WEIGHTS |= dict.fromkeys(("exp", "exp_of_negative", "expm1", "tanh", "logistic"
 
 def flatten(result: Expr, destination: View, shape: Shape | None = None) -> Flattened:
     """The steps that store `result` in `destination`, over a grid of `shape` if that is not the destination's."""
-    shape = destination.shape if shape is None else shape
-    steps: list[Step] = []
-    views: list[View] = []
-    positions: dict[Expr, int] = {}
-
-    def visit(expr: Expr) -> int:
-        if expr not in positions:
-            if expr.operation == "quantize":
-                positions[expr] = visit(Expr("convert", "i32", (_rounded(expr),)))
-                return positions[expr]
-            arguments, detail = tuple([visit(argument) for argument in expr.arguments]), expr.detail
-            if expr.operation == "load":
-                views.append(detail.broadcast(shape))
-                detail = len(views) - 1
-            steps.append(Step(expr.operation, expr.element, arguments, detail))
-            positions[expr] = len(steps) - 1
-        return positions[expr]
-
     element, offset = destination.storage
     narrowing = None
     if result.operation == "quantize" and element in ("i8", "u8", "i16") and _fits_16_bits(*result.detail[:2]):
         low, high, rounding = result.detail
         narrowing = Narrowing(Scalar(low, "i16"), Scalar(high, "i16"), offset and Scalar(offset, "i16"), rounding)
-        visit(result.arguments[0])
-    else:
-        visit(_plus(result, offset))
-    return Flattened(tuple(steps), [*views, destination.broadcast(shape)], narrowing, positions)
+    steps: list[Step] = []
+    views: list[View] = []
+    positions: dict[Expr, int] = {}
+    _add_steps(result.arguments[0] if narrowing else _plus(result, offset), steps, views, positions)
+    shape = destination.shape if shape is None else shape
+    return Flattened(tuple(steps), [view.broadcast(shape) for view in (*views, destination)], narrowing, positions)
+
+
+def _add_steps(expr: Expr, steps: list[Step], views: list[View], positions: dict[Expr, int]) -> int:
+    """Appends what computes an expression, unless it is there already, and returns the position of its last step."""
+    if expr not in positions:
+        spelled = Expr("convert", "i32", (_rounded(expr),)) if expr.operation == "quantize" else expr
+        arguments = tuple([_add_steps(argument, steps, views, positions) for argument in spelled.arguments])
+        detail = len(views) if spelled.operation == "load" else spelled.detail
+        if spelled.operation == "load":
+            views.append(spelled.detail)
+        positions[expr] = len(steps)
+        steps.append(Step(spelled.operation, spelled.element, arguments, detail))
+    return positions[expr]
 
 
 def _fits_16_bits(low: int, high: int) -> bool:

@@ -65,7 +65,7 @@ def reduction_spec(flat: Flattened, axes: Sequence[int], is_whole: bool, stashed
     along = kept == (1,) or (innermost in axes and length >= isa.lanes)
     most_vectors = 4 if flat.weight < 12 and isinstance((reduced if along else kept)[-1], int) else 2
     vectors = count_of(length, isa.lanes) if along else most_vectors if innermost not in axes else 1
-    width = isa.lanes * min(1 << (vectors - 1).bit_length(), most_vectors)
+    width = isa.lanes * min(1 << (vectors - 1).bit_length(), 4 if along and vectors <= 4 else most_vectors)
     chunk = max(_TILE_ELEMENTS // typical(product(reduced)), 1)
     formula = flat.formula([a + b for a, b in zip(kept_strides, reduced_strides)])
     chunk = chunk if along else count_lanes(chunk, width)

@@ -10,11 +10,12 @@ from ulna.codegen.formula import Access, BoundFormula, Formula
 from ulna.codegen.function import Variable
 from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import Kernel, Spec, count_of, offset_of
-from ulna.codegen.values import Extent, Pointer, Value
+from ulna.codegen.values import Extent, Pointer, Value, bytes_of
 from ulna.ir.sizes import product
 
 _UNROLLED_PRODUCTS = 40  # vector steps in a loop's body: enough to hide the loop, few enough to compile quickly
 _CHAINS = 8  # float sums in flight, to cover the latency of two multiply-add units
+_PREFETCH_BYTES = 2048  # Weights come from far in a tile's first row, and hardware prefetching stops at each page.
 CORRECTION_WORDS = 8
 
 
@@ -162,7 +163,7 @@ class Product(Spec):
         head = panel.to(dot.sum)
         if self.weights.is_packed:
             first = [(head + vector * lanes).load(lanes) for vector in range(vectors)]
-            panel = (head + self.width + CORRECTION_WORDS * getattr(dot, "saturates", False)).to(panel.element)
+            panel = (head + self.width + CORRECTION_WORDS * dot.saturates).to(panel.element)
         count = max(1, _CHAINS // (len(rows) * vectors)) if dot.sum == "f32" else 1
         starts = [dot.rearranged([zeros if chain else first] * len(rows)) for chain in range(count)]
         chains = [[list(map(k.variable, row)) for row in start] for start in starts]
@@ -175,7 +176,7 @@ class Product(Spec):
             for step, length in _stretches(k, steps, unrolled):
                 here = self._moved(rows, offset + step * dot.depth)
                 self._take_steps(k, chains, here, weights + step * self.weights.step_stride, block, length)
-        if getattr(dot, "saturates", False):
+        if dot.saturates:
             self._correct(k, chains, rows, head, block)
         totals = [[sum((v.value for v in rest), one.value) for one, *rest in zip(*row)] for row in zip(*chains)]
         return dot.rearranged(totals)
@@ -222,6 +223,9 @@ class Product(Spec):
 
     def _load_weights(self, k: Kernel, at: Pointer, block: Block) -> list[Value]:
         lanes, depth = k.isa.lanes_of(self.dot), self.dot.depth
+        if self.weights.is_packed:
+            for line in range(0, block.lanes * depth * bytes_of(at.element), 64):
+                (at + (_PREFETCH_BYTES + line) // bytes_of(at.element)).prefetch()
         vectors = []
         for first in range(0, block.lanes, lanes):
             count, mask = lanes, None

@@ -35,11 +35,11 @@ def _gelu_tanh(x: Expr) -> Expr:
     return x * apply("logistic", x * (x * x * (0.044715 * factor) + factor))
 
 
-def _softplus(x: Expr) -> Expr:
-    small = apply("exp_of_negative", -apply("abs", x))
-    rounded = small + 1.0
-    # The quotient undoes the rounding of `1 + small`, which would otherwise be all that is left of a tiny one.
-    return clamp(x, 0.0, None) + select(rounded > 1.0, apply("log", rounded) * (small / (rounded - 1.0)), small)
+def _log1p(x: Expr) -> Expr:
+    """The quotient undoes the rounding of `1 + x`, which would otherwise be all that is left of a tiny `x`."""
+    rounded = x + 1.0
+    correction = select(apply("equal", rounded - 1.0, x), constant(1, "f32"), x / (rounded - 1.0))
+    return select(apply("equal", rounded, 1.0), x, apply("log", rounded) * correction)
 
 
 _UNARY: dict[str, Callable[..., Expr]] = {
@@ -50,7 +50,9 @@ _UNARY: dict[str, Callable[..., Expr]] = {
     "round": lambda x: apply("round_even", x),
     "reciprocal": lambda x: 1.0 / x,
     "rsqrt": lambda x: 1.0 / apply("sqrt", x),
-    "softplus": _softplus,
+    "log1p": _log1p,
+    "expm1": lambda x: select(x > 40.0, apply("exp", x), apply("expm1", x)),
+    "softplus": lambda x: clamp(x, 0.0, None) + _log1p(apply("exp_of_negative", -apply("abs", x))),
     "gelu": lambda x: x * 0.5 * (apply("erf", x * math.sqrt(0.5)) + 1.0),
     "gelu_tanh": _gelu_tanh,
     "hard_swish": lambda x: x * clamp(x * (1 / 6) + 0.5, 0.0, 1.0),

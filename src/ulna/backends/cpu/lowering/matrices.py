@@ -122,14 +122,14 @@ def _packed(
 ) -> tuple[Weights, Buffer]:
     columns, run, reorder = int(flat.views[-1].shape[-1]), int(rows.view.shape[-1]), flat.narrowing is not None
     counts = [*(count for count, _ in rows.taps), count_of(run, dot.depth)]
-    head_bytes = width * bytes_of(dot.sum) + 4 * CORRECTION_WORDS * getattr(dot, "saturates", False)
+    head_bytes = width * bytes_of(dot.sum) + 4 * CORRECTION_WORDS * dot.saturates
     panel = head_bytes // bytes_of(weights.element) + product(counts) * width * dot.depth
     matrix = count_of(columns, width) * panel
 
     def content(sizes: object) -> NDArray:
         stored, first_values = weights.make()
         steps, lanes = whole_steps(stored, run, dot.depth), _lanes(isa, dot, weights.matrices, columns, width, reorder)
-        if getattr(dot, "saturates", False):
+        if dot.saturates:
             return pack_with_corrections(steps, first_values, lanes, counts)
         return pack_panels(steps, by_lane(first_values, lanes), lanes)
 

@@ -40,17 +40,21 @@ def by_lane(values: NDArray, lanes: NDArray) -> NDArray:
 
 def whole_steps(weights: NDArray, run: int, depth: int) -> NDArray:
     """From [columns, taps * run] to [columns, steps, depth], with each run padded by zeros to whole steps."""
-    runs = weights.reshape(len(weights), -1, run)
+    runs = np.ascontiguousarray(weights).reshape(len(weights), -1, run)
     if run % depth:
         runs = np.pad(runs, [(0, 0), (0, 0), (0, -run % depth)])
     return runs.reshape(len(weights), -1, depth)
 
 
-def may_saturate(steps: NDArray) -> NDArray:
-    """For each column and step, whether a pair of its int16 weights could saturate, or one is no byte."""
-    first, second = steps[..., 0::2], steps[..., 1::2]
-    is_large = (np.abs(first + second) > _PAIR_LIMIT) | (np.maximum(np.abs(first), np.abs(second)) > 127)
-    return is_large[..., 0] | is_large[..., 1]
+def may_saturate(steps: NDArray) -> tuple[NDArray, NDArray]:
+    """The columns and the steps at which a pair of the int16 weights could saturate, or one is no byte."""
+    # Most weights are small, so one quick pass over whole steps leaves only a few to look into.
+    suspects = np.flatnonzero(((steps + _PAIR_LIMIT // 2).view(np.uint16) > _PAIR_LIMIT).view(np.uint32) != 0)
+    weights = np.ascontiguousarray(steps).view(np.uint64).ravel()[suspects].view(np.int16)
+    is_large = (np.abs(weights[0::2] + weights[1::2]) > _PAIR_LIMIT) | (np.abs(weights) > 127).view(np.uint16).astype(
+        bool
+    )
+    return np.divmod(suspects[is_large.view(np.uint16) != 0], steps.shape[1])
 
 
 def _safe_part(weights: NDArray) -> NDArray:
@@ -66,12 +70,14 @@ def pack_with_corrections(steps: NDArray, first_values: NDArray, lanes: NDArray,
 
     `counts` splits a step's number into the coordinates that the kernel finds its activations by.
     """
-    columns, numbers = np.nonzero(may_saturate(steps))
+    columns, numbers = may_saturate(steps)
     safe = steps.astype(np.int8)
     safe[columns, numbers] = _safe_part(steps[columns, numbers])
     panel_of = np.zeros(len(steps), np.int64)
     panel_of[lanes[lanes != PADDING]] = np.nonzero(lanes != PADDING)[0]
-    panels, numbers = np.divmod(np.unique(panel_of[columns] * steps.shape[1] + numbers), steps.shape[1])
+    panels, numbers = np.divmod(
+        np.flatnonzero(np.bincount(panel_of[columns] * steps.shape[1] + numbers)), steps.shape[1]
+    )
     places = lanes[panels], numbers[:, None]
     rest = (steps[places] - safe[places]) * (lanes[panels] != PADDING)[..., None]
     owners, records = [panels[:0]], [np.zeros((0, lanes.shape[1] + CORRECTION_WORDS), np.int32)]

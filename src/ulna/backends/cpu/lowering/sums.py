@@ -89,12 +89,13 @@ class Sums:
     def _suits(self, byte_dot: Dot, is_narrow: bool) -> bool:
         if self.weights is None or self.x.dtype.itemsize + self._weights.dtype.itemsize > 2:
             return False
-        if not getattr(byte_dot, "saturates", False):
+        if not byte_dot.saturates:
             return True
         # Two panels stand for all, since looking at every weight would slow down each load.
         sample = whole_steps(self._centred(self.weights[:32], np.int16), self.weights[0].size, byte_dot.depth)
-        share = np.mean([may_saturate(panel).any(0) for panel in np.array_split(sample, count_of(len(sample), 16))])
-        return self.weights.ndim < CORRECTION_WORDS and bool(share < _MOST_CORRECTIONS * (3 if is_narrow else 1))
+        columns, steps = may_saturate(sample)
+        share = len(set(zip((columns // 16).tolist(), steps.tolist()))) / (count_of(len(sample), 16) * sample.shape[1])
+        return self.weights.ndim < CORRECTION_WORDS and share < _MOST_CORRECTIONS * (3 if is_narrow else 1)
 
     def _centred(self, weights: NDArray, dtype: type) -> NDArray:
         rows = weights.reshape(len(weights), -1)
@@ -110,7 +111,7 @@ class Sums:
     def _weight_shifts(self) -> NDArray:
         """What is taken off each channel's weights: the zero point, or if that leaves no byte, what does."""
         is_centred = self._weights.dtype == np.int8 and not self._zero_points.any()
-        if self.dot.weight != "i8" or getattr(self.dot, "saturates", False) or self.weights is None or is_centred:
+        if self.dot.weight != "i8" or self.dot.saturates or self.weights is None or is_centred:
             return self._zero_points
         rows = self.weights.reshape(len(self.weights), -1)
         return np.clip(self._zero_points, rows.max(1).astype(int) - 127, rows.min(1).astype(int) + 128)
@@ -144,7 +145,7 @@ class Sums:
             return (rows.astype(np.int32) - self._zero_points[:, None]).astype("f") * scales_of(quantization).reshape(
                 -1, 1
             )
-        dtype = dtype_of("i16" if getattr(self.dot, "saturates", False) else self.dot.weight)
+        dtype = dtype_of("i16" if self.dot.saturates else self.dot.weight)
         return np.subtract(rows, self._shifts[:, None].astype(dtype), dtype=dtype, casting="unsafe")
 
     def first_values(self, stored: NDArray) -> NDArray:
