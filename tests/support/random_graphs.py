@@ -140,6 +140,7 @@ class Growth(Emitter):
         for scale in (1e-4, 0.1):  # Wide integers show the real range.
             probe = make(Encoding(np.int32, Quantization(scale)))
             self._infer(probe, inputs)
+            self._measure()
             steps = self._evaluate(probe, inputs, self.samples[0], self.samples[0].values)[0]
             low, high = (float(end) * scale for end in (steps.min(initial=0), steps.max(initial=0)))
             if max(-low, high) < 1e5:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from ulna.ir.budget import Budget
 from ulna.ir.op import Op
 from ulna.ir.quantization import Quantization
 from ulna.ir.sizes import Shape, SizeSpace
@@ -82,6 +83,7 @@ class Graph:
     nodes: list[Node] = field(default_factory=list)
     state: list[State] = field(default_factory=list)
     space: SizeSpace = field(default_factory=SizeSpace)
+    budget: Budget | None = None
 
     @property
     def sources(self) -> list[Tensor]:

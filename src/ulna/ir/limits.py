@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from ulna.errors import ModelError
-from ulna.ir.sizes import bounds
+from ulna.errors import InputError, ModelError
+from ulna.ir.sizes import LARGEST_SIZE, bounds
 from ulna.ir.types import TensorType
+
+_HIGHEST = {"rank": 32}  # Some of NumPy's functions take no more, and kernels add axes of their own.
 
 
 @dataclass(frozen=True)
@@ -12,11 +14,12 @@ class Limits:
     """Bounds on what a model may ask for. The defaults are well above what real models need.
 
     Attributes:
-        memory: Bytes of working memory for one run, inputs included, and of constants computed while loading.
+        memory: Bytes of working memory for one run, inputs included. It also bounds what loading computes.
         rank: Dimensions of a tensor.
         nodes: Nodes in a graph, once short loops are unrolled.
         nesting: Depth of subgraphs within subgraphs.
         iterations: Turns of one loop in one run.
+        window: Places in the window of a convolution or a pooling.
     """
 
     memory: int = 4 << 30
@@ -24,6 +27,14 @@ class Limits:
     nodes: int = 200_000
     nesting: int = 32
     iterations: int = 10_000_000
+    window: int = 1 << 24
+
+    def __post_init__(self) -> None:
+        for name, limit in vars(self).items():
+            if not (isinstance(limit, int) and 0 <= limit <= _HIGHEST.get(name, 2**60)):
+                raise InputError(
+                    f"the limit {name} must be an integer from 0 to {_HIGHEST.get(name, '2**60')}, not {limit!r}"
+                )
 
 
 def check_limit(limits: Limits, name: str, value: int, what: str) -> None:
@@ -38,6 +49,9 @@ def check_type(limits: Limits, tensor: TensorType) -> None:
     # An empty tensor counts as if it had one row, so that its strides cannot overflow either.
     least_bytes = tensor.dtype.itemsize
     for size in tensor.shape:
-        least_bytes *= max(bounds(size)[0], 1)
+        least = size if type(size) is int else bounds(size)[0]
+        least_bytes *= least if least > 1 else 1
     if least_bytes > limits.memory:
         check_limit(limits, "memory", least_bytes, f"the size in bytes of a {tensor} tensor")
+    if least_bytes > LARGEST_SIZE and any(bounds(size)[0] > LARGEST_SIZE for size in tensor.shape):
+        raise ModelError(f"a {tensor} tensor has an axis longer than {LARGEST_SIZE:,}")

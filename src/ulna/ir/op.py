@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.errors import ModelError
+from ulna.errors import InputError, ModelError
 from ulna.ir.sizes import Dim, Size
 from ulna.ir.types import TensorType
 
@@ -58,6 +58,14 @@ class Op:
     def multiply_adds(self, inputs: Types, outputs: Types) -> Size:
         return 0
 
+    def effort(self, inputs: Types, outputs: Types) -> Size:
+        """Roughly the steps that `evaluate` takes, where that is more than a pass over its inputs and outputs."""
+        return self.multiply_adds(inputs, outputs)
+
+    def temporary_bytes(self, inputs: Types) -> Size:
+        """What running it needs besides its inputs and outputs, where that can be far more than they."""
+        return 0
+
 
 def infer_all(op: Op, types: Types) -> tuple[TensorType, ...]:
     result = op.infer(*types)
@@ -65,8 +73,11 @@ def infer_all(op: Op, types: Types) -> tuple[TensorType, ...]:
 
 
 def evaluate_all(op: Op, types: Types, inputs: Sequence[NDArray]) -> list[NDArray]:
-    with np.errstate(all="ignore"):
-        result = op.evaluate(types, *inputs)
+    try:
+        with np.errstate(all="ignore"):
+            result = op.evaluate(types, *inputs)
+    except (OverflowError, ValueError) as error:  # NumPy's way to refuse a size or a number
+        raise InputError(f"{op.title} cannot be computed: {error}") from error
     return [np.asarray(array) for array in (result if isinstance(result, tuple) else (result,))]
 
 

@@ -20,6 +20,9 @@ from ulna.errors import ModelError
 
 LARGEST_SIZE = 2**31 - 1
 
+_DEEPEST_FORMULA = 100  # Evaluating one recurses.
+_WIDEST_BOUND_BITS = 1024
+
 Size: TypeAlias = "int | Dim"
 Shape: TypeAlias = "tuple[int | Dim, ...]"
 _Monomial: TypeAlias = tuple[int, ...]  # sorted indices of atoms; () is the constant term
@@ -42,6 +45,7 @@ class _Atom(NamedTuple):
     low: int
     high: int
     symbols: frozenset[int]
+    depth: int = 0
 
 
 class SizeSpace:
@@ -52,6 +56,7 @@ class SizeSpace:
         self.zero_guards: dict[Dim, str] = {}
         self.sign_guards: dict[Dim, str] = {}
         self._derived: dict[tuple[str, Size, Size], Dim] = {}
+        self._texts: dict[int, str] = {}
 
     def symbol(self, name: str, least: int = 1) -> Dim:
         """Makes a new free size. The name is only a label."""
@@ -63,8 +68,18 @@ class SizeSpace:
     def derive(self, kind: str, left: Size, right: Size, low: int, high: int) -> Dim:
         key = (kind, left, right)
         if key not in self._derived:
-            self._derived[key] = self._add(_Atom(kind, (left, right), low, high, symbols_of((left, right))))
+            atoms = (self.atoms[i] for size in (left, right) for monomial, _ in _terms(size) for i in monomial)
+            depth = 1 + max(atom.depth for atom in atoms)
+            if depth > _DEEPEST_FORMULA or max(high, -low).bit_length() > _WIDEST_BOUND_BITS:
+                raise NeedsShapes("a free size has too long a formula")
+            self._derived[key] = self._add(_Atom(kind, (left, right), low, high, symbols_of((left, right)), depth))
         return self._derived[key]
+
+    def text_of(self, index: int) -> str:
+        """Kept, since atoms that share their operands would take exponential time to spell out."""
+        if index not in self._texts:
+            self._texts[index] = _atom_text(self.atoms[index])
+        return self._texts[index]
 
     def _add(self, atom: _Atom) -> Dim:
         self.atoms.append(atom)
@@ -168,7 +183,7 @@ class Dim:
 
     def __repr__(self) -> str:
         def product(monomial: _Monomial, factor: int) -> str:
-            parts = [_atom_text(self.space.atoms[index]) for index in monomial]
+            parts = [self.space.text_of(index) for index in monomial]
             return "*".join(parts if factor == 1 and parts else [str(factor), *parts])
 
         return "+".join(product(*term) for term in reversed(self.terms)).replace("+-", "-")

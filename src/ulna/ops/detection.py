@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ulna.ir.op import Op, Types, check
 from ulna.ir.quantization import dequantize
-from ulna.ir.sizes import require_at_least, require_equal
+from ulna.ir.sizes import Size, require_at_least, require_equal
 from ulna.ir.types import FLOAT32, TensorType
 
 EXP_RANGE = (-87.0, 88.0)
@@ -84,6 +84,10 @@ class DetectionPostProcess(Op):
         check(not math.isnan(self.score_threshold), "the score threshold is not a number")
         rows = self.max_detections * self.max_classes_per_detection
         return tuple(TensorType(shape, FLOAT32) for shape in ((batch, rows, 4), (batch, rows), (batch, rows), (batch,)))
+
+    def effort(self, inputs: Types, outputs: Types) -> Size:
+        batch, boxes, _ = inputs[1].shape
+        return batch * (self.classes if self.regular else 1) * self.max_detections * (100 * boxes + 30_000)
 
     def evaluate(self, types: Types, *inputs: NDArray) -> tuple[NDArray, ...]:
         real = [dequantize(x, kind.quantization) if kind.quantization else x for x, kind in zip(inputs, types)]

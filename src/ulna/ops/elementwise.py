@@ -58,7 +58,7 @@ UNARY: dict[str, Function] = {
     "softplus": Function(lambda x: np.logaddexp(x, 0)),
     "gelu": Function(lambda x: 0.5 * x * (1 + _erf(x * math.sqrt(0.5)))),
     "gelu_tanh": Function(lambda x: 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))),
-    "hard_swish": Function(lambda x: x * np.clip(x + 3, 0, 6) / 6),
+    "hard_swish": Function(lambda x: x * (np.clip(x + 3, 0, 6) / 6)),
     "hard_sigmoid": Function(lambda x, slope, offset: np.clip(x * slope + offset, 0, 1), parameters=2),
     "leaky_relu": Function(lambda x, slope: np.where(x < 0, x * slope, x), parameters=1),
     "elu": Function(lambda x, alpha: np.where(x < 0, alpha * np.expm1(x), x), parameters=1),

@@ -9,18 +9,19 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from ulna.errors import InputError, ModelError, UnsupportedError
+from ulna.ir.budget import Budget
 from ulna.ir.graph import Graph, Node, Tensor
 from ulna.ir.limits import Limits, check_limit, check_type
-from ulna.ir.op import Op, evaluate_all, infer_all
+from ulna.ir.op import Op, Types, evaluate_all, infer_all
 from ulna.ir.quantization import Quantization
-from ulna.ir.sizes import LARGEST_SIZE, Dim, NeedsShapes, Shape, Size, is_fixed, substitute
+from ulna.ir.sizes import LARGEST_SIZE, Dim, NeedsShapes, Shape, Size, bounds, is_fixed, substitute
 from ulna.ir.types import TensorType
-from ulna.ops.movement import Concat
+from ulna.ops.movement import Concat, Movement
 from ulna.ops.shapes import ReadSizes, SizeValues
+from ulna.ops.window import Windowed
 
 _SMALL = 64  # elements in a tensor that may be a shape, a list of axes or a few scales
 _FOLDED_BYTES = 1 << 20  # what folding may always produce, however small its inputs
-_FOLDED_MULTIPLY_ADDS = 1 << 28
 
 
 class NeedsValues(Exception):
@@ -39,7 +40,7 @@ class Emitter:
         self.limits = limits or Limits()
         self.depth = depth  # how many subgraphs deep the graph lies
         self.origins: tuple[str, ...] = ()
-        self._folded_bytes = self._unrolled_turns = 0
+        self.budget = self.graph.budget = self.graph.budget or Budget(self.limits)
         self._read_sizes: dict[Tensor, Shape] = {}
 
     def input(self, name: str, tensor_type: TensorType) -> Tensor:
@@ -57,6 +58,12 @@ class Emitter:
         array = np.asarray(value, dtype)
         return Tensor(TensorType(array.shape, array.dtype, quantization), name, array)
 
+    def table(self, value: ArrayLike, dtype: DTypeLike) -> Tensor:
+        """A constant that the importer computed, after `budget.require`, and that the file does not store."""
+        array = np.asarray(value, dtype)
+        self.budget.note_computed(array)
+        return self.constant(array)
+
     def size_values(self, values: Sequence[Size], dtype: DTypeLike, shape: tuple[int, ...] | None = None) -> Tensor:
         """A tensor that holds sizes: a constant if none is free. It is a vector unless `shape` says otherwise."""
         op = SizeValues(tuple(values), (len(values),) if shape is None else shape, np.dtype(dtype))
@@ -70,6 +77,7 @@ class Emitter:
     def add_many(self, op: Op, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Adds an operator, or returns constants if its outputs are already known."""
         types = self._infer(op, inputs)
+        self.budget.operators += 1
         if folded := self.fold(op, inputs, types):
             return folded
         node = Node(op, inputs, origins=self.origins)
@@ -85,11 +93,6 @@ class Emitter:
                 del self._read_sizes[node.inputs[0]]
         del self.graph.nodes[count:]
 
-    def count_unrolled_turn(self) -> None:
-        """Nested loops over constants add no nodes, so their turns are counted against the same limit."""
-        self._unrolled_turns += 1
-        check_limit(self.limits, "nodes", self._unrolled_turns * 10, "ten times the number of unrolled turns")
-
     def _infer(self, op: Op, inputs: Sequence[Tensor]) -> tuple[TensorType, ...]:
         given = [tensor.type for tensor in inputs]
         try:
@@ -102,6 +105,9 @@ class Emitter:
             raise
         for tensor_type in types:
             check_type(self.limits, tensor_type)
+        if isinstance(op, Windowed):
+            check_limit(self.limits, "window", op.window.places, "the number of places in a window")
+            check_limit(self.limits, "memory", bounds(op.temporary_bytes(given))[0], "the padded input's size in bytes")
         return types
 
     def fold(self, op: Op, inputs: Sequence[Tensor], types: Sequence[TensorType]) -> tuple[Tensor, ...] | None:
@@ -118,22 +124,24 @@ class Emitter:
         try:
             if any(value.dtype == object for value in values):
                 return self._fold_sizes(op, given, values, types[0])
-            if not self._is_worth_folding(op, given, types):
+            if not self._is_worth_folding(op, given, values, types):
                 return None
-            return tuple(Tensor(kind, value=array) for kind, array in zip(types, evaluate_all(op, given, values)))
+            results = evaluate_all(op, given, values)
         except InputError as error:
             raise ModelError(str(error)) from None
+        for array in results:
+            self.budget.note_computed(array)
+        return tuple(Tensor(kind, value=array) for kind, array in zip(types, results))
 
-    def _is_worth_folding(self, op: Op, given: Sequence[TensorType], types: Sequence[TensorType]) -> bool:
+    def _is_worth_folding(self, op: Op, given: Types, values: Sequence[NDArray], types: Types) -> bool:
         """Widening weights is worth it. Blowing up a small constant is left to run time, where memory is planned."""
-        produced = sum(int(kind.nbytes) for kind in types)
-        if produced > max(_FOLDED_BYTES, 8 * sum(int(kind.nbytes) for kind in given)):
+        produced, read = sum(int(kind.nbytes) for kind in types), sum(value.nbytes for value in values)
+        if produced > max(_FOLDED_BYTES, 8 * read):
             return False
-        if op.multiply_adds(given, types) > _FOLDED_MULTIPLY_ADDS:
-            return False
-        self._folded_bytes += produced
-        check_limit(self.limits, "memory", self._folded_bytes // 4, "a quarter of the bytes of folded constants")
-        return True
+        for value in values:
+            self.budget.earn(value)
+        work = 0 if isinstance(op, Movement) else read + int(op.effort(given, types) + op.temporary_bytes(given))
+        return self.budget.spend(produced + work)
 
     def _fold_sizes(
         self, op: Op, given: Sequence[TensorType], values: Sequence[NDArray], result: TensorType

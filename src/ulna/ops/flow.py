@@ -6,13 +6,14 @@ nothing from outside but constants and the tensors that it is given.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from ulna.errors import ModelError
-from ulna.ir.graph import Tensor
+from ulna.ir.graph import Graph, Tensor
 from ulna.ir.limits import check_limit
 from ulna.ir.op import check
 from ulna.ir.sizes import Dim, Size, bounds
@@ -27,6 +28,7 @@ Body: TypeAlias = Callable[[Emitter, list[Tensor]], Sequence[Tensor]]
 
 _UNROLLED_TURNS = 512
 _UNROLLED_NODES = 20_000
+_UNROLLED_OPERATORS = 30_000  # in all of a model's loops, with those that fold away
 
 
 class _Subgraph:
@@ -36,7 +38,7 @@ class _Subgraph:
         self, outer: Emitter, body: Body, tensors: Sequence[Tensor], carried: int = 0, loose: frozenset = frozenset()
     ) -> None:
         check_limit(outer.limits, "nesting", outer.depth + 1, "the depth of subgraphs")
-        self.emit = Emitter(limits=outer.limits, depth=outer.depth + 1)
+        self.emit = Emitter(Graph(budget=outer.budget), outer.limits, depth=outer.depth + 1)
         self.emit.origins = outer.origins
         self.passed = [tensor for index, tensor in enumerate(tensors) if index < carried or tensor.value is None]
         self._inner_sizes: dict[Size, Dim] = {}
@@ -119,7 +121,8 @@ def loop(emit: Emitter, flag: Tensor, carried: Sequence[Tensor], steady: Sequenc
     count = len(carried)
     loose: frozenset[tuple[int, int]] = frozenset()
     while True:
-        inner = _Subgraph(emit, body, [*carried, *steady], count, loose)
+        with _repeating(emit) if loose else contextlib.nullcontext():
+            inner = _Subgraph(emit, body, [*carried, *steady], count, loose)
         check(len(inner.outputs) > count, "the body gives too few values")
         changed = {
             (index, axis)
@@ -130,10 +133,25 @@ def loop(emit: Emitter, flag: Tensor, carried: Sequence[Tensor], steady: Sequenc
         if changed <= loose:
             break
         loose |= changed
+        # Each loop around this one may do the same, which doubles the work.
+        check_limit(emit.limits, "nodes", 4 * emit.budget.repeats, "four times the nodes that nested loops spell out")
     collected = inner.outputs[count + 1 :]
     shapes = [*map(inner.outer_shape, inner.inputs[:count]), *([None, *inner.outer_shape(x)] for x in collected)]
     op = Loop(*_results(emit, [*carried, *collected], shapes), inner.graph, count)
     return list(emit.add_many(op, flag, *inner.passed))
+
+
+@contextlib.contextmanager
+def _repeating(emit: Emitter) -> Iterator[None]:
+    """Counts the operators that are emitted within as repeats, each once however deep it lies."""
+    budget = emit.budget
+    operators, repeats = budget.operators, budget.repeats
+    yield
+    budget.repeats = max(budget.repeats, repeats + budget.operators - operators) + 1
+
+
+def _may_unroll(emit: Emitter) -> bool:
+    return len(emit.graph.nodes) < _UNROLLED_NODES and emit.budget.repeats < _UNROLLED_OPERATORS
 
 
 def _unroll(
@@ -141,9 +159,9 @@ def _unroll(
 ) -> list[Tensor] | None:
     """The loop's results, if it turns at least once and soon stops for reasons that are known now."""
     turns: list[list[Tensor]] = []
-    while _truth(flag) and len(turns) < _UNROLLED_TURNS and len(emit.graph.nodes) < _UNROLLED_NODES:
-        emit.count_unrolled_turn()
-        flag, *outputs = body(emit, [*carried, *steady])
+    while _truth(flag) and len(turns) < _UNROLLED_TURNS and _may_unroll(emit):
+        with _repeating(emit):
+            flag, *outputs = body(emit, [*carried, *steady])
         check(len(outputs) >= len(carried), "the body gives too few values")
         carried, collected = outputs[: len(carried)], outputs[len(carried) :]
         turns.append(collected)

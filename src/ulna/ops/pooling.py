@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.ir.op import Op, Types, check
+from ulna.ir.op import Types, check
 from ulna.ir.quantization import Encoding, centred, scales_of
 from ulna.ir.sizes import Shape, Size, fixed
 from ulna.ir.types import TensorType, encoded
 from ulna.ops.elementwise import check_encoding
-from ulna.ops.window import Window
+from ulna.ops.window import Window, Windowed
 
 
 def _pooled_shape(window: Window, x: TensorType) -> Shape:
@@ -26,27 +26,24 @@ def lowest(dtype: np.dtype) -> float:
 
 
 @dataclass(frozen=True)
-class MaxPool(Op):
+class MaxPool(Windowed):
     """The largest value in each window. Padding holds the type's lowest value."""
-
-    window: Window
 
     def infer(self, x: TensorType) -> TensorType:
         check(x.dtype.kind in "fiu", "{} cannot be pooled", x)
         return x.with_shape(_pooled_shape(self.window, x))
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
-        return functools.reduce(np.maximum, (seen for _, seen in self.window.taps(x, lowest(x.dtype))))
+        return self.window.pooled(x, np.maximum, lowest(x.dtype))
 
 
 @dataclass(frozen=True)
-class AveragePool(Op):
+class AveragePool(Windowed):
     """The mean of each window. Padding is left out of the count, except for the widths in `counted_padding`.
 
     A quantized result is `float32(sum) * (input_scale / scale) / count`, summed less the zero point.
     """
 
-    window: Window
     counted_padding: tuple[tuple[Size, Size], ...] = ()
     output: Encoding | None = None
 
@@ -58,15 +55,24 @@ class AveragePool(Op):
 
     def counts(self, space: tuple[int, ...]) -> NDArray[np.float32]:
         """What each window's sum is divided by, shaped [1, *output space, 1]."""
-        counted = [fixed(pair) for pair in self.counted_padding] or [(0, 0)] * len(space)
-        ones = np.ones([1, *(size + sum(pair) for size, pair in zip(space, counted)), 1], np.float32)
-        rest = tuple((before - low, after - high) for (before, after), (low, high) in zip(self.window.padding, counted))
-        return np.maximum(sum(seen for _, seen in replace(self.window, padding=rest).taps(ones, 0)), 1)
+        window, along = self.window, []
+        for axis, outputs in enumerate(fixed(window.output_space(space))):
+            before, after = fixed(self.counted_padding[axis]) if self.counted_padding else (0, 0)
+            starts, gap = (
+                np.arange(outputs) * window.strides[axis] - int(window.padding[axis][0]),
+                window.dilations[axis],
+            )
+            # How many of a window's places lie ahead of each end of what is counted.
+            first, last = (
+                np.clip(-((starts - end) // gap), 0, window.kernel[axis]) for end in (-before, space[axis] + after)
+            )
+            along.append((last - first).astype(np.float32))
+        return np.maximum(functools.reduce(np.multiply.outer, along), 1)[None, ..., None]
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
         quantization = types[0].quantization
         values = centred(x, quantization) if quantization else x.astype(np.promote_types(x.dtype, np.float32))
-        sums = functools.reduce(np.add, (seen for _, seen in self.window.taps(values, 0)))
+        sums = self.window.pooled(values, np.add, 0)
         counts = self.counts(x.shape[1:-1])
         if quantization and self.output:
             return self.output.store(sums.astype(np.float32) * (scales_of(quantization) / self.output.scale) / counts)

@@ -24,7 +24,7 @@ from ulna.ir.quantization import Encoding, centred, dequantize, scales_of
 from ulna.ir.sizes import Shape, Size, product, require_equal
 from ulna.ir.types import FLOAT32, INT32, TensorType, encoded
 from ulna.ops.elementwise import broadcast_shapes
-from ulna.ops.window import Window
+from ulna.ops.window import Windowed
 
 
 def multipliers(x: TensorType, weights: TensorType, output: Encoding | None) -> NDArray[np.float32]:
@@ -96,13 +96,12 @@ def _evaluate(
 
 
 @dataclass(frozen=True)
-class Conv(Op):
+class Conv(Windowed):
     """Convolves [batch, *space, channels] with weights [outputs, *kernel, channels / groups], and adds a bias.
 
     It is depthwise when `groups` equals the channels.
     """
 
-    window: Window
     groups: int = 1
     output: Encoding | None = None
 

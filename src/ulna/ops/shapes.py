@@ -24,7 +24,10 @@ class SizeValues(Op):
         return TensorType(self.shape, self.dtype)
 
     def evaluate(self, types: Types) -> NDArray:
-        return np.array(fixed(self.values), np.int64).astype(self.dtype).reshape(self.shape)
+        """A value that does not fit wraps around, as it would in the model's own arithmetic."""
+        return (
+            np.array([value % 2**64 for value in fixed(self.values)], np.uint64).astype(self.dtype).reshape(self.shape)
+        )
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.ir.op import check
-from ulna.ir.sizes import LARGEST_SIZE, Shape, Size, ceil_div, fixed, larger, require_at_least
+from ulna.ir.op import Op, Types, check
+from ulna.ir.sizes import LARGEST_SIZE, Shape, Size, ceil_div, fixed, larger, product, require_at_least
+
+_STEPS_PER_TAP = 10_000  # what a turn of a Python loop costs, in elements
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,10 @@ class Window:
         return tuple((taps - 1) * dilation + 1 for taps, dilation in zip(self.kernel, self.dilations))
 
     @property
+    def places(self) -> int:
+        return math.prod(self.kernel)
+
+    @property
     def is_padded(self) -> bool:
         return any(pair != (0, 0) for pair in self.padding)
 
@@ -62,8 +69,37 @@ class Window:
     def taps(self, x: NDArray, fill: object) -> Iterator[tuple[tuple[int, ...], NDArray]]:
         """For each place in the window, what it sees at every place of the output."""
         output = fixed(self.output_space(x.shape[1:-1]))
-        widths = [(0, 0), *map(fixed, self.padding), (0, 0)]
-        padded = np.pad(x, widths, constant_values=fill) if self.is_padded else x  # type: ignore[call-overload]
+        padded = self._padded(x, fill)
         for tap in np.ndindex(self.kernel):
             steps = zip(tap, self.dilations, self.strides, output)
             yield tap, padded[:, *(slice(i * gap, i * gap + (n - 1) * step + 1, step) for i, gap, step, n in steps)]
+
+    def pooled(self, x: NDArray, combine: np.ufunc, fill: object) -> NDArray:
+        """What each window's places combine to. It goes axis by axis, which keeps a large window quick."""
+        x = self._padded(x, fill)
+        for axis, (span, stride, gap) in enumerate(zip(self.spans, self.strides, self.dilations), 1):
+            windows = np.lib.stride_tricks.sliding_window_view(x, span, axis)
+            x = combine.reduce(windows[(*[slice(None)] * axis, slice(None, None, stride))][..., ::gap], -1)
+        return x
+
+    def _padded(self, x: NDArray, fill: object) -> NDArray:
+        widths = [(0, 0), *map(fixed, self.padding), (0, 0)]
+        return np.pad(x, widths, constant_values=fill) if self.is_padded else x  # type: ignore[call-overload]
+
+
+@dataclass(frozen=True)
+class Windowed(Op):
+    """An operator that slides a window over its first input."""
+
+    window: Window
+
+    def effort(self, inputs: Types, outputs: Types) -> Size:
+        return self.multiply_adds(inputs, outputs) + self.window.places * (outputs[0].size + _STEPS_PER_TAP)
+
+    def temporary_bytes(self, inputs: Types) -> Size:
+        """The padded input."""
+        if not self.window.is_padded:
+            return 0
+        batch, *space, channels = inputs[0].shape
+        padded = (size + before + after for size, (before, after) in zip(space, self.window.padding))
+        return batch * product(padded) * channels * inputs[0].dtype.itemsize

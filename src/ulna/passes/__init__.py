@@ -8,6 +8,7 @@ from ulna.passes.constants import fold_constants
 from ulna.passes.driver import Driver
 from ulna.passes.hoisting import hoisting_rules
 from ulna.passes.narrowing import slice_rows_earlier
+from ulna.passes.zero_points import subtract_zero_point_after
 
 _SIMPLIFYING = (fold_constants, *identities.RULES, *slicing.RULES, *patterns.RULES, *products.RULES)
 
@@ -20,7 +21,7 @@ def optimize(graph: Graph, limits: Limits) -> list[str]:
         # only afterwards, since until then it shows the layout that its neighbours are in.
         driver.run(_SIMPLIFYING, sweeps=1)
         driver.run((*_SIMPLIFYING, *layout.SINKING, layout.sink_reshape))
-    driver.run((*_SIMPLIFYING, *layout.SETTLING, *products.LATE_RULES, slice_rows_earlier))
+    driver.run((*_SIMPLIFYING, *layout.SETTLING, *products.LATE_RULES, slice_rows_earlier, subtract_zero_point_after))
     if hoisting := hoisting_rules(graph):
         driver.run((*hoisting, *_SIMPLIFYING, *layout.SETTLING))
     inner = [line for node in graph.nodes for subgraph in node.op.subgraphs for line in optimize(subgraph, limits)]

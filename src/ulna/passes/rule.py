@@ -27,7 +27,7 @@ class Draft(Emitter):
     """Collects the nodes of a patch, and knows who reads each tensor of the graph that is being rewritten."""
 
     def __init__(self, graph: Graph, limits: Limits) -> None:
-        super().__init__(Graph(space=graph.space), limits)
+        super().__init__(Graph(space=graph.space, budget=graph.budget), limits)
         self.readers: dict[Tensor, dict[Node | None, None]] = {}  # None stands for the graph's caller
         self.target: Node | None = None
         self.watchers: dict[Tensor, set[Node | None]] = {}  # whose rules might apply if a tensor lost a reader

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import AttributeProto
+from onnx import AttributeProto, SparseTensorProto
 
 from ulna.errors import ModelError, UlnaError, UnsupportedError
 from ulna.importers.onnx.call import Call
@@ -112,6 +112,8 @@ class Scope:
     def constant(self, stored: Stored, name: str = "") -> Tensor:
         if stored.array is None:
             stored.array = read_tensor(stored.proto, self.translation.files, self.emit.limits)
+        if isinstance(stored.proto, SparseTensorProto):  # Its zeros take no memory until they are used.
+            self.emit.budget.require_sparse(stored.array, stored.proto.ByteSize(), f"the sparse tensor {name!r}")
         tensor = self.emit.constant(stored.array, name=name)
         if not is_native(stored.element_type):
             self.translation.widened[tensor] = type_name(stored.element_type)

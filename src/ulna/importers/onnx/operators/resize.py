@@ -15,7 +15,6 @@ from ulna.importers.onnx.encodings import is_narrow
 from ulna.importers.onnx.operators.movement import channels_first, channels_last, distinct_axes
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
-from ulna.ir.limits import check_limit
 from ulna.ir.op import check
 from ulna.ir.sizes import Dim, Size, require_at_least
 from ulna.ir.types import FLOAT32, INT64
@@ -187,12 +186,12 @@ def _resample_axis(call: Call, x: Tensor, index: int, axis: _Axis, method: _Meth
     check(axis.scale > 0, "a resized axis cannot become empty")
     squeeze = min(axis.scale, 1) if method.antialias else 1  # Antialiasing widens the filter as the axis shrinks.
     reach = math.ceil((2 if method.mode == "cubic" else 1) / squeeze)
-    check_limit(emit.limits, "memory", 256 * reach * int(axis.size), "the bytes needed for a resize's weights")
+    emit.budget.require(128 * reach * int(axis.size), "a resize's weights")
     positions = _positions(axis, method.coordinates)
     if method.mode == "nearest":
         shift, rounding = _ROUNDINGS[method.nearest]
         nearest = np.clip(getattr(np, rounding)(positions + shift), 0, last)
-        return emit.add(Gather(index), x, emit.constant(nearest, INT64))
+        return emit.add(Gather(index), x, emit.table(nearest, INT64))
     taps = np.floor(positions)[:, None] + np.arange(1 - reach, reach + 1)
     distance = np.abs(taps - positions[:, None]) * squeeze
     is_cubic = method.mode == "cubic"
@@ -200,8 +199,8 @@ def _resample_axis(call: Call, x: Tensor, index: int, axis: _Axis, method: _Meth
     if call.flag("exclude_outside"):
         weights *= (taps >= 0) & (taps <= last)
     totals = weights.sum(1, keepdims=True)
-    shares = emit.constant(weights / np.where(totals == 0, 1, totals), x.dtype)
-    samples = emit.add(Gather(index), x, emit.constant(np.clip(taps, 0, last), INT64))
+    shares = emit.table(weights / np.where(totals == 0, 1, totals), x.dtype)
+    samples = emit.add(Gather(index), x, emit.table(np.clip(taps, 0, last), INT64))
     weighted = call.multiply(samples, reshape(emit, shares, (*taps.shape, *[1] * (x.rank - index - 1))))
     return reduce(emit, weighted, "sum", [index + 1], False)
 

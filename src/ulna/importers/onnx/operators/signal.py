@@ -7,7 +7,6 @@ import numpy as np
 from ulna.importers.onnx.call import Call
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
-from ulna.ir.limits import check_limit
 from ulna.ir.op import check, check_axis
 from ulna.ir.sizes import require_at_least, require_equal
 from ulna.ir.types import FLOAT32
@@ -53,11 +52,11 @@ def stft(call: Call, x: Tensor, step: Tensor, window: Tensor | None = None, leng
 def mel_weights(call: Call, bands: Tensor, length: Tensor, rate: Tensor, lowest: Tensor, highest: Tensor) -> Tensor:
     count, size, samples, low, high = (call.single(x, "a setting") for x in (bands, length, rate, lowest, highest))
     check(min(count, size, samples) > 0 and 0 <= low <= high < np.inf, "its settings are out of range")
-    check_limit(call.emit.limits, "memory", 64 * size * count, "the bytes needed for the mel filters")
+    call.emit.budget.require(int(32 * size * count), "the mel filters")
     low, high = (2595 * np.log10(1 + hertz / 700) for hertz in (low, high))
     corners = 700 * (10 ** ((low + np.arange(count + 2) * ((high - low) / (count + 2))) / 2595) - 1)
     places, bins = (size + 1) * corners // samples, np.arange(size // 2 + 1)[:, None]
     left, centre, right = places[:-2], places[1:-1], places[2:]
     rising, falling = (bins - left) / np.maximum(centre - left, 1), (right - bins) / np.maximum(right - centre, 1)
     triangles = np.where(bins == centre, 1, np.maximum(np.minimum(rising, falling), 0))
-    return call.emit.constant(triangles, call.dtype("output_datatype", FLOAT32))
+    return call.emit.table(triangles, call.dtype("output_datatype", FLOAT32))
