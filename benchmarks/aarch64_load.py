@@ -1,7 +1,7 @@
 """Runs `ulna.load` on two threads in an AArch64 Python, and compares its answers with this machine's.
 
-benchmarks/aarch64_python.sh makes that Python and calls this script. With the name of an instruction set in place of a
-shared model, it runs the kernel cases, whose free sizes an export cannot have. Their code is compiled here, to save time.
+benchmarks/aarch64_python.sh makes that Python and calls this script. Its arguments are shared models, or names of
+instruction sets. A name runs the kernel cases, whose free sizes an export cannot have, with code compiled here.
 """
 
 import os
@@ -9,7 +9,6 @@ import platform
 import subprocess
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -24,11 +23,13 @@ PROCESSORS = {"neon": "cortex-a53", "dotprod": "cortex-a76", "i8mm": "max"}
 
 def model_inside(path, folder):
     model = ulna.load(path, backends=["cpu"], threads=2)
-    for _ in range(3):
-        outputs = model.run(dict(np.load(Path(folder, "inputs.npz"))))
-    np.savez(Path(folder, "outputs.npz"), *outputs.values())
-    helpers = sum(thread.name.startswith("ulna-") for thread in threading.enumerate())
-    print(f"{Path(path).name} on {platform.machine()}, {host_isa().name}, {helpers} helper thread: ", end="")
+    feed, calls = dict(np.load(Path(folder, "inputs.npz"))), []
+    for _ in range(10):  # A helper joins when it wakes, which may be after the first run.
+        outputs = model._variants.run(list(feed.values()), trace=calls)[: len(model.outputs)]
+        if helped := sum(call.thread == 1 for call in calls):
+            break
+    np.savez(Path(folder, "outputs.npz"), *outputs)
+    print(f"{Path(path).name} on {platform.machine()}, {host_isa().name}, {helped} calls helped: ", end="")
 
 
 def cases_inside():

@@ -3,7 +3,7 @@
 python benchmarks/arm_inner_loops.py
 
 The share is the cycles that the loop's multiplications would take at the core's peak, over the cycles that LLVM's
-model of the core gives the whole loop. It knows nothing of caches. It needs llvm-mca and llvm-objdump, version 19 or later.
+model of the core gives the whole loop. It knows nothing of caches. It needs llvm-mca and llvm-objdump.
 """
 
 import argparse
@@ -28,7 +28,7 @@ _DEPTH, _TURNS = 512, 200
 def product_of(isa, dot, rows, vectors):
     width = vectors * isa.lanes
     formula = Formula((Step("given", dot.sum, (), "sum"),), (), Access(dot.sum, (width, 1)))
-    weights = Weights(Access(dot.weight, (0,)), 0, width * dot.depth, has_bias=True)
+    weights = Weights(Access(dot.weight, (0,)), 0, width * dot.depth)
     x = Access(dot.activation, (_DEPTH,))
     return Product(dot, (8 * rows,), x, (), _DEPTH, weights, width, (rows, vectors), width, 1, 0, formula)
 

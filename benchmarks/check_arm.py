@@ -5,6 +5,7 @@ python benchmarks/check_arm.py --board i8mm --suite kernels --match depthwise
 """
 
 import argparse
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -39,12 +40,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--board", choices=BOARDS, action="append", help="may be repeated; default: all")
     parser.add_argument("--suite", choices=SUITES, action="append", help="may be repeated; default: all")
-    parser.add_argument("--match", default="", help="only the cases whose names hold this")
+    parser.add_argument("--match", default="", help="a regular expression for the names of the cases")
     options = parser.parse_args()
     failed = False
     for suite in options.suite or SUITES:
         check, make = SUITES[suite]
-        subjects = {name: subject for name, subject in make().items() if options.match in name}
+        subjects = {name: subject for name, subject in make().items() if re.search(options.match, name)}
         for board in options.board or BOARDS:
             counts = dict.fromkeys(("agree", "differ", "refused"), 0)
             for name, subject in subjects.items():

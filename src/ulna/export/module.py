@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ulna.codegen.function import POINTER, Function
 from ulna.codegen.isa import Isa
+from ulna.codegen.isa.arm import WITHOUT_NEON
 from ulna.codegen.kernel import Kernel, Spec
 from ulna.codegen.kernels.detection import Detection
 from ulna.codegen.values import Pointer, Value
@@ -50,7 +51,8 @@ class Module:
             self._kernels[spec] = name = f"kernel.{len(self._kernels)}"
             # A box's side is an exponential, which may be subnormal and still has to be exact.
             is_scalar = self.isa.flushes_subnormals and isinstance(spec, Detection)
-            self.define(Kernel(spec, self.isa, name), attributes='"target-features"="-neon"' if is_scalar else "")
+            attributes = f'"target-features"="{WITHOUT_NEON}"' if is_scalar else ""
+            self.define(Kernel(spec, self.isa, name), attributes=attributes)
         return self._kernels[spec]
 
     def add_data(self, array: NDArray) -> int:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from ulna.backends.cpu import CpuBackend
 from ulna.backends.protocol import Settings
 from ulna.codegen.isa import Isa
+from ulna.codegen.isa.arm import WITHOUT_NEON
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.importers.source import Request, Source
 from ulna.ir.graph import Graph
@@ -51,7 +52,7 @@ def plan_export(source: Source, request: Request, isa: Isa, optimizes: bool) -> 
     program = Program(graph, placements, request.limits, [])
     check_limit(request.limits, "memory", working_memory(program, program.no_sizes), "the working memory in bytes")
     if isa.flushes_subnormals and _has_extreme_scale(graph):
-        isa = replace(isa, features="-neon")
+        isa = replace(isa, features=WITHOUT_NEON)
     return program, isa
 
 

@@ -12,15 +12,26 @@ from ulna.codegen.isa.base import Dot, Isa
 from ulna.codegen.kernel import Kernel
 from ulna.codegen.values import Pointer, Type, Value
 
+WITHOUT_NEON = "+vfp3,-neon"  # ARMv7's features for code that must keep subnormal floats
+
 _SUMS = Type("i32", 4)
 _YIELD, _WHOLE_SYSTEM = 1, 15  # the operands of `hint` and `isb`
+
+
+class MultiplyLong(Dot):
+    """ARMv7's `vmlal`, which LLVM multiplies by lane only when it is named."""
+
+    def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
+        if k.isa.features == WITHOUT_NEON:
+            return super().step(k, sums, activations, weights)
+        return sums + k.call("llvm.arm.neon.vmulls.v4i32", _SUMS, weights, activations)
 
 
 class SignedDot(Dot):
     """`sdot`: four signed bytes times four signed ones."""
 
     def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
-        return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", _SUMS, sums, weights, activations)
+        return _sdot(k, sums, activations, weights)
 
 
 class MatrixMultiply(Dot):
@@ -31,7 +42,7 @@ class MatrixMultiply(Dot):
 
     def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
         zero = k.constant(0, *_SUMS)
-        low, high = (SignedDot.step(self, k, zero, a, w) for a, w in zip(_halves(activations), _halves(weights)))  # type: ignore[arg-type]
+        low, high = (_sdot(k, zero, a, w) for a, w in zip(_halves(activations), _halves(weights)))
         return sums + k.call("llvm.aarch64.neon.addp.v4i32", _SUMS, low, high)
 
     def rearranged(self, sums: list[list[Value]]) -> list[list[Value]]:
@@ -65,6 +76,11 @@ class MatrixMultiply(Dot):
             for half, lanes in enumerate(([step, 2], [2, step])):
                 operands[half].append((len(loaded) - 1, loaded[-1].pick(lanes).bits_as("i8")))
         return operands
+
+
+def _sdot(k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
+    """Only the last operand can be taken by lane."""
+    return k.call("llvm.aarch64.neon.sdot.v4i32.v16i8", _SUMS, sums, weights, activations)
 
 
 def _halves(x: Value) -> tuple[Value, Value]:
@@ -112,7 +128,7 @@ class ArmV7(Neon):
 
 
 # A tile needs a register for each sum, each row and each vector of weights.
-_TILES = ((5, 4), (6, 3), (8, 2), (10, 1))
+_TILES = ((5, 4), (6, 3), (8, 2), (8, 1))
 
 # macOS and Android keep x18 for themselves. Code is scheduled for the in-order core of each generation, since the
 # out-of-order ones beside it hardly mind.
@@ -132,7 +148,7 @@ INSTRUCTION_SETS = (
         _NEON,
         name="dotprod",
         cpu="cortex-a55",
-        features="+reserve-x18,-rcpc,-fullfp16",
+        features="+reserve-x18,-rcpc,-fullfp16,+disable-ldp",  # A pair of loads stalls the Cortex-A55.
         byte_dot=SignedDot("i8", "i8", "i32", _TILES, depth=4, speed=8, steps_per_load=4),
     ),
     replace(
@@ -140,17 +156,15 @@ INSTRUCTION_SETS = (
         name="i8mm",
         cpu="generic",
         features="+reserve-x18,+v8.2a,+dotprod,+i8mm",
-        byte_dot=MatrixMultiply(
-            "i8", "i8", "i32", ((4, 4), (6, 2)), depth=8, speed=16, steps_per_load=2, rows_together=2
-        ),
+        byte_dot=MatrixMultiply("i8", "i8", "i32", ((4, 4),), depth=8, speed=16, steps_per_load=2, rows_together=2),
     ),
     ArmV7(
         "armv7",
         "armv7-unknown-linux-gnueabihf",
         cpu="generic",
-        features="+neon",
+        features="+neon,+use-misched",  # The older scheduler spills the sums.
         float_dot=Dot("f32", "f32", "f32", ((4, 2), (6, 1)), speed=1, steps_per_load=2),
-        word_dot=Dot("i16", "i16", "i32", ((4, 2), (6, 1)), speed=1, steps_per_load=4),
+        word_dot=MultiplyLong("i16", "i16", "i32", ((4, 2), (6, 1)), speed=1, steps_per_load=4),
         index="i32",
         flushes_subnormals=True,
     ),
