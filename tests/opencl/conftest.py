@@ -18,9 +18,9 @@ def device():
 
 
 def features_of_a_gpu(device):
-    """As on a Mali: narrow vectors, dot products of bytes, and no correctly rounded division."""
+    """As on a Mali: narrow vectors, dot products of bytes, shared reductions, and no correctly rounded division."""
     dot = device.features.integer_dot or PLAIN_DOT
-    return replace(device.features, lanes=4, divides_exactly=False, integer_dot=dot)
+    return replace(device.features, lanes=4, divides_exactly=False, team=32, integer_dot=dot)
 
 
 @pytest.fixture

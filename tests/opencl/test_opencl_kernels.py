@@ -14,6 +14,7 @@ from ulna.backends.opencl.device import INTEGER_DOTS
 from ulna.backends.opencl.kernels.formulas import prelude
 from ulna.ir.quantization import Encoding, Quantization
 from ulna.ops.conversion import Quantize
+from ulna.ops.reduction import Reduce, Softmax
 
 # Seed 2 has free sizes.
 SAMPLE = [(family, min(2, count - 1)) for family, count in FAMILIES.items() if family != "detection"]
@@ -42,11 +43,27 @@ def test_random_graphs_agree_with_the_reference(device, seed):
     assert not differences(RandomGraph(seed), backends=["opencl", "reference"])
 
 
+def test_a_work_group_shares_a_long_reduction(like_a_gpu):
+    def build(emit, x):
+        return [emit.add(op, x) for op in (Reduce("mean", (0,)), Reduce("max", (0, 1)), Softmax(1))]
+
+    model, x = Sketch(build, (("rows", 203), "f")), np.random.default_rng(0).standard_normal((70, 203)).astype("f")
+    loaded = ulna.load(model, backends=["opencl"])
+    (executable,) = loaded._variants.general.program.executables()
+    assert [kernel.group for kernel in executable.kernels] == [32] * 3
+    for rows in (x, x[:1]):
+        for found, expected in zip(loaded.run(rows).values(), run(model, rows, backends=["reference"]), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6)
+
+
 def test_mended_division_rounds_correctly(like_a_gpu):
     rng, cl = np.random.default_rng(0), like_a_gpu.cl
     a, b = (np.ldexp(rng.uniform(-1, 1, 100_000), rng.integers(-40, 40, 100_000)).astype("f") for _ in range(2))
     a[:6], b[:6] = [0, 1, np.inf, np.nan, 6, 1], [1, 0, 2, 1, 3, np.inf]
-    text = "__kernel void k(__global float* a, __global float* b) { int i = get_global_id(0); a[i] = divide_exactly(a[i], b[i]); }"
+    text = """__kernel void k(__global float* a, __global float* b) {
+        int i = get_global_id(0);
+        a[i] = divide_exactly(a[i], b[i]);
+    }"""
     program = cl.Program(like_a_gpu.context, prelude(like_a_gpu.features) + text).build(["-w"], cache_dir=False)
     queue, quotients, found = cl.CommandQueue(like_a_gpu.context), like_a_gpu.upload(a), np.empty_like(a)
     divisors = like_a_gpu.upload(b)

@@ -62,12 +62,14 @@ class Features:
         lanes: The widest vector, which is also a register tile's width.
         rows: A register tile's greatest height.
         divides_exactly: Whether float division can be asked to round correctly.
+        team: How many work-items share a long reduction that has few results.
         integer_dot: Source that defines `DOT4`, or "".
     """
 
     lanes: int
     rows: int
     divides_exactly: bool
+    team: int = 1
     integer_dot: str = ""
 
 
@@ -133,7 +135,7 @@ def choose(found: list[Device], wanted: str | int | None) -> Device:
     if wanted is None:
         return min(found, key=lambda device: device.kind != "gpu")
     text = str(wanted).lower()
-    is_index = isinstance(wanted, int) or (text.isdigit() and len(text) < 3)  # "3080" is a part of a name
+    is_index = text.lstrip("-").isdigit() and len(text) < 3  # "3080" is a part of a name
     for device in found:
         if text == str(device.index) if is_index else text in f"{device.name} {device.platform}".lower():
             return device
@@ -162,7 +164,8 @@ class OpenDevice:
         is_exact = bool(handle.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT)
         # A processor's tile is two of its registers wide. A GPU gets its width from many work-items.
         lanes = min(max(2 * handle.preferred_vector_width_float, 4), 16) if info.kind == "cpu" else 4
-        self.features = Features(lanes, 4, is_exact)
+        team = 1 if info.kind == "cpu" else min(32, handle.max_work_group_size)
+        self.features = Features(lanes, 4, is_exact, team)
         listed = [source for name, source in INTEGER_DOTS.items() if name in handle.extensions.split()]
         self.features = replace(self.features, integer_dot=next(filter(self.has_working_dot, listed), ""))
 

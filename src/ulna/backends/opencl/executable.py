@@ -50,6 +50,7 @@ class OpenClExecutable:
         rounded = [int(buffer.nbytes) + -int(buffer.nbytes) % _ALIGNMENT for buffer in self._constants]
         *starts, self._constant_bytes = itertools.accumulate(rounded, initial=0)
         self._constant_offsets = dict(zip(self._constants, starts))
+        self._free = {(a.value, a.element) for k in self.kernels for a in k.arguments if isinstance(a.value, Dim)}
         self._spare: list[OpenClRunner] = []
 
     def _lifetimes(self) -> dict[Buffer, tuple[int, int]]:
@@ -72,10 +73,9 @@ class OpenClExecutable:
             if self.kernels:
                 self.program = build_program(self.device, self.source, len(self.names), self._settings.progress)
             self.tuner = Tuner(self.device, self.source)
-            numbers = [argument.value for kernel in self.kernels for argument in kernel.arguments]
             shapes = [size for kind in self.output_types for size in kind.shape]
-            is_free = any(isinstance(size, Dim) for size in (*numbers, *shapes, *(b.nbytes for b in self._placed)))
-            if not is_free and not self.tables:
+            is_free = any(isinstance(size, Dim) for size in (*shapes, *(b.nbytes for b in self._placed)))
+            if not (is_free or self._free or self.tables):
                 self._spare = [OpenClRunner(self)]
                 self._spare[0].bind(Sizes(SizeSpace()))
 
@@ -103,7 +103,8 @@ class OpenClExecutable:
     def plan(self, sizes: Sizes) -> Plan:
         offsets, arena_bytes = self._arena(sizes)
         check_limit(self._settings.limits, "memory", arena_bytes, "the working memory in bytes")
-        if any(sizes[buffer.nbytes] > LARGEST_TENSOR for buffer in self._placed):
+        indices = [size for size, element in self._free if element == "i32"]
+        if any(sizes[size] > LARGEST_TENSOR for size in (*indices, *(buffer.nbytes for buffer in self._placed))):
             raise UnsupportedError('at these sizes a tensor takes 2 GiB or more, which "opencl" cannot index')
         return Plan(offsets | self._constant_offsets, arena_bytes)
 

@@ -54,11 +54,14 @@ class _Tiled(Anchor):
         """Asks the producer for halves. The kernel takes any storage, so it never copies for that."""
         return Wish(_HALF) if self.is_half and tensor is self.x else None
 
-    def _fill(self, scheduler: Scheduler, x: View, count: int, value: float) -> View | None:
+    def _fill(self, scheduler: Scheduler, x: View, count: Size, value: float) -> View | None:
+        """What a tap reads in the padding."""
         if not (self.window and self.window.is_padded):
             return None
         key = "fill", x.storage, count, value
-        return scheduler.shared(key, lambda: constant_view((count,), x.storage, lambda: np.full(count, value)))
+        return scheduler.shared(
+            key, lambda: constant_view((int(count),), x.storage, lambda: np.full(int(count), value))
+        )
 
     def _call(
         self,
@@ -149,7 +152,7 @@ class _Product(_Tiled):
         b = self._zero_points.ravel() - _sign_shift(self._weights)
         if b.any():
             dots += given("row_sum", "i32") * per_channel(scheduler, -b, "i32")
-        centred_sums = self._matrix.sum((1, 2), np.int64) - self._zero_points.ravel() * self._depth
+        centred_sums = self._matrix.sum((1, 2), np.int64) - self._zero_points.ravel() * int(self._depth)
         return dots + per_channel(scheduler, -a * centred_sums, "i32") if a else dots
 
     def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
@@ -162,7 +165,7 @@ class _Product(_Tiled):
             if self._uses_dot
             else Products(self._element, x.storage, weights, self._matrix is not None, run)
         )
-        fill = self.window and self._fill(scheduler, x, self._lanes if run is None else int(run), x.storage.offset)
+        fill = self._fill(scheduler, x, self._lanes if run is None else run, x.storage.offset)
         batch_axes = len(weights.shape) - 2 if self._matrix is None else 0
         title = scheduler.title()
         self._call(
@@ -185,7 +188,7 @@ class _Product(_Tiled):
     def _packed_weights(self, scheduler: Scheduler) -> View:
         assert self._matrix is not None
         shape, depth = self._matrix.shape, DOT_DEPTH if self._uses_dot else 1
-        key = self._weights, type(self.node.op), self.x.type.is_float, self._groups, self._lanes, depth
+        key = self._weights, self.node.op.title, self.x.type.is_float, self._groups, self._lanes, depth
         return scheduler.shared(
             key, lambda: packed(shape, self._weight_storage(), self._stored_weights, self._groups, self._lanes, depth)
         )

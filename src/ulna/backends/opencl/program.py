@@ -20,8 +20,7 @@ def build_program(device: OpenDevice, source: str, kernels: int, progress: Calla
     if progress:
         progress(0, kernels)
     program = cl.Program(device.context, source).build(options, cache_dir=False)
-    if store.write(key, program.binaries[0]):
-        cache.trim()
+    store.write(key, program.binaries[0])
     if progress:
         progress(kernels, kernels)
     return program

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ulna.backends.common.views import dtype_of
 from ulna.backends.opencl.kernels.writer import Kernel
+from ulna.backends.opencl.tuning import Call
 from ulna.backends.protocol import Timing
 from ulna.errors import InputError
 from ulna.ir.sizes import Sizes
@@ -48,7 +49,7 @@ class OpenClRunner:
         for index in (step - first for step in self._steps):
             kernel = executable.kernels[index]
             self._set_arguments(index, kernel, sizes)
-            calls.append((executable.names[kernel.text], self._kernels[index], sizes[kernel.items]))
+            calls.append(Call(executable.names[kernel.text], self._kernels[index], sizes[kernel.items], kernel.group))
         self._launches = executable.tuner.launches(self._timed_queue, calls)
         self._results = [(sizes.shape(kind.shape), kind.dtype) for kind in executable.output_types]
         self._key = sizes.key

@@ -1,4 +1,4 @@
-"""Chooses work-group sizes by trying a few. The size never changes a result, as work-items share nothing."""
+"""Chooses work-group sizes by trying a few. A kernel whose result would depend on the size fixes its own."""
 
 from __future__ import annotations
 
@@ -26,6 +26,15 @@ class Launch(NamedTuple):
         return cls(kernel, (items + -items % group,), (group,))
 
 
+class Call(NamedTuple):
+    """A kernel, by name and as an object with its arguments set. `group` is a size that it insists on."""
+
+    name: str
+    kernel: Any
+    items: int
+    group: int | None
+
+
 class Tuner:
     """The sizes for one program, by kernel and by the order of magnitude of its work-items."""
 
@@ -35,14 +44,14 @@ class Tuner:
         self._groups: dict[str, int] = json.loads(cache.Cache().read(self._key) or b"{}")
         self._lock = threading.Lock()
 
-    def launches(self, queue: Any, calls: list[tuple[str, Any, int]]) -> list[Launch]:
-        """Takes each call's kernel, by name and as an object, and its work-items. Tuning overwrites the arena."""
+    def launches(self, queue: Any, calls: list[Call]) -> list[Launch]:
+        """Tuning runs the kernels, and so overwrites the arena."""
         with self._lock:
             known, launches = len(self._groups), []
-            for name, kernel, items in calls:
+            for name, kernel, items, group in calls:
                 key = f"{name} {items.bit_length()}"
                 if key not in self._groups:
-                    self._groups[key] = self._fastest(queue, kernel, items)
+                    self._groups[key] = group or self._fastest(queue, kernel, items)
                 launches.append(Launch.of(kernel, items, self._groups[key]))
             if len(self._groups) > known:
                 cache.Cache().write(self._key, json.dumps(self._groups).encode())

@@ -1,7 +1,8 @@
 """Formulas with "reduce" steps: reductions, softmax and normalization.
 
 A work-item makes one pass over the reduced axes for each such step. Its vectors run along the innermost axis: over
-separate results if that axis is kept, and over partial results if it is reduced.
+separate results if that axis is kept, and over partial results if it is reduced. On a GPU, few results would leave
+most work-items idle, so a work-group shares each pass and pools its totals in local memory.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from ulna.backends.opencl.kernels.writer import Index, Kernel, Writer, lanes_for
 from ulna.ir.sizes import Shape, bounds, ceil_div, product
 
 _COMBINE = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum", "peak": "at_least"}
+_FEW_RESULTS = 4096
 
 
 def identity(kind: str, element: str) -> str:
@@ -44,15 +46,18 @@ class _Reduction:
         kept, kept_strides = _merged(flat, [axis for axis in range(len(shape)) if axis not in axes])
         self._reduced, reduced_strides = _merged(flat, axes)
         self._is_along = any(axis in axes for axis in [axis for axis, size in enumerate(shape) if size != 1][-1:])
+        is_long = bounds(self._reduced[-1])[1] >= features.team * (features.lanes if self._is_along else 1)
+        self._team = features.team if is_long and bounds(product(kept))[0] <= _FEW_RESULTS else 1
+        result = "item" if self._team == 1 else "get_group_id(0)"
         if self._is_along:
             self._lanes = min(features.lanes, 2 ** int(math.log2(max(bounds(self._reduced[-1])[1], 1))))
             self._grid = kept
-            self._place = k.unravel("item", kept)
+            self._place = k.unravel(result, kept)
             strides = [a + b for a, b in zip(kept_strides, reduced_strides)]
         else:
             self._lanes = lanes_for(kept[-1], features.lanes)
             self._grid = (*kept[:-1], ceil_div(kept[-1], self._lanes))
-            *outer, block = k.unravel("item", self._grid)
+            *outer, block = k.unravel(result, self._grid)
             self._place = [*outer, k.block_start(block, self._lanes, kept[-1])]
             strides = [b + a for a, b in zip(kept_strides, reduced_strides)]
         self._formula = Formula(k, flat, strides)
@@ -66,7 +71,7 @@ class _Reduction:
             self._sweep(lambda evaluation, lanes: evaluation.store())
         else:
             self._at([0] * len(self._reduced), 1 if self._is_along else self._lanes).store()
-        return self._k.finish(product(self._grid))
+        return self._k.finish(product(self._grid) * self._team, self._team if self._team > 1 else None)
 
     def _at(self, inner: Sequence[Index], lanes: int) -> Evaluation:
         place = [*self._place, *inner] if self._is_along else [*inner, *self._place]
@@ -80,7 +85,8 @@ class _Reduction:
         with k.loops(self._reduced[:-1]) as outer:
             for start, end, step in parts:
                 if start != end:
-                    with k.loop(end, start, step) as last:
+                    first = start if self._team == 1 else f"{k.index(start)} + (int)get_local_id(0) * {step}"
+                    with k.loop(end, first, step * self._team) as last:
                         width = step if self._is_along else lanes
                         visit(self._at([*outer, last], width), width)
 
@@ -96,4 +102,13 @@ class _Reduction:
         if len(totals) == 2:
             for lane in range(self._lanes):
                 combine(totals[1], totals[self._lanes].lane(lane))
-        return totals[widths[0]]
+        total = totals[widths[0]]
+        if self._team > 1:
+            shares = k.name("shares")
+            k.line(f"__local {register_type(element, total.lanes)} {shares}[{self._team}];")
+            k.line(f"{shares}[get_local_id(0)] = {total.name};")
+            k.line("barrier(CLK_LOCAL_MEM_FENCE);")
+            k.line(f"{total.name} = {start};")
+            with k.loop(self._team) as member:
+                combine(total, f"{shares}[{member}]")
+        return total

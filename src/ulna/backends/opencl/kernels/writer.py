@@ -34,12 +34,19 @@ class Argument(NamedTuple):
 
 
 class Kernel(NamedTuple):
-    """`text` follows the kernel's name. If `checks_indices`, the last argument is what to report a bad index as."""
+    """A kernel and one call of it.
+
+    Attributes:
+        text: What follows the kernel's name.
+        checks_indices: If so, a last argument says what to report a bad index as.
+        group: The work-group size that it needs, or None if any will do.
+    """
 
     text: str
     arguments: list[Argument]
     items: Size
     checks_indices: bool
+    group: int | None
 
 
 def vector_type(element: str, lanes: int) -> str:
@@ -75,13 +82,15 @@ class Writer:
         self._depth = 1
         self._names = 0
 
-    def finish(self, items: Size) -> Kernel:
-        guard = f"const int item = get_global_id(0);\n    if (item >= {self.index(items)}) return;"
+    def finish(self, items: Size, group: int | None = None) -> Kernel:
+        guard = ["const int item = get_global_id(0);"]
+        guard += [] if group else [f"if (item >= {self.index(items)}) return;"]
         numbers = [f"{C_TYPES[argument.element]} a{index}" for index, argument in enumerate(self._arguments)]
         parameters = ["__global uchar* arena", "__global const uchar* restrict constants", *numbers]
         parameters += ["int ordinal"] * self.checks_indices
-        body = "\n".join([f"    {line}" for line in (guard, *self._pointers)] + self._lines)
-        return Kernel(f"({', '.join(parameters)}) {{\n{body}\n}}\n", self._arguments, items, self.checks_indices)
+        body = "\n".join([f"    {line}" for line in (*guard, *self._pointers)] + self._lines)
+        text = f"({', '.join(parameters)}) {{\n{body}\n}}\n"
+        return Kernel(text, self._arguments, items, self.checks_indices, group)
 
     # Statements
 
