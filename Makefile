@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench docs generated
 
 demo: $(VENV)/.has-ulna
 	@mkdir -p out
@@ -22,6 +22,14 @@ lint: $(VENV)/.has-dev
 bench: $(VENV)/.has-openvino
 	$(BIN)/python -m benchmarks.speed
 
+docs: $(VENV)/.has-docs
+	$(BIN)/mkdocs build --strict
+
+# Rewrites docs/operators.md and the pinned public surface, which tests hold to the code.
+generated: $(VENV)/.has-dev
+	$(BIN)/python -m tests.packaging.operator_table
+	$(BIN)/python -m tests.packaging.public_surface
+
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
@@ -32,6 +40,10 @@ $(VENV)/.has-ulna: pyproject.toml | $(BIN)/pip
 $(VENV)/.has-dev: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable ".[dev]"
 	@touch $@ $(VENV)/.has-ulna
+
+$(VENV)/.has-docs: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable ".[docs]"
+	@touch $@
 
 # --no-deps leaves out OpenVINO's telemetry package.
 $(VENV)/.has-openvino: | $(VENV)/.has-dev

@@ -76,10 +76,9 @@ def _edge_box(title: str, name: str, tensor: Tensor) -> Box:
 
 
 def _node_box(node: Node, kind: str, notes: list[str]) -> Box:
-    first, *others = node.origins or [""]
     details = [*node.origins, *(f"in: {t.type}" for t in node.inputs), *(f"out: {t.type}" for t in node.outputs)]
     types = ", ".join(type_text(tensor.type) for tensor in node.outputs)
-    return Box(node.op.title, first + (f" +{len(others)}" if others else ""), types, kind, details + notes)
+    return Box(node.op.title, ", ".join(node.origins), types, kind, details + notes)
 
 
 def as_dot(diagrams: Sequence[Diagram]) -> str:

@@ -69,7 +69,8 @@ def _rows(count: int, edges: Sequence[tuple[int, int]]) -> list[int]:
 
 def _place(row: list[Slot], side: str) -> None:
     """Moves a row's slots as near to their neighbours on one side as they get without overlapping."""
-    wishes = {slot: fmean([other.x for other in getattr(slot, side)] or [slot.x]) for slot in row}
+    neighbours = {slot: getattr(slot, side) or [slot] for slot in row}
+    wishes = {slot: fmean([n.x for n in near], [n.width**2 for n in near]) for slot, near in neighbours.items()}
     row.sort(key=wishes.__getitem__)
     offsets, end = {}, 0.0
     for slot in row:
@@ -77,7 +78,7 @@ def _place(row: list[Slot], side: str) -> None:
     # Slots that would overlap move as one block, to the mean of their wishes. Lanes give way to boxes.
     blocks: list[tuple[float, float, list[Slot]]] = []
     for slot in row:
-        shift, weight, members = wishes[slot] - offsets[slot], slot.width, [slot]
+        shift, weight, members = wishes[slot] - offsets[slot], slot.width**2, [slot]
         while blocks and blocks[-1][0] > shift:
             other_shift, other_weight, others = blocks.pop()
             shift = (shift * weight + other_shift * other_weight) / (weight + other_weight)

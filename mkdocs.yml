@@ -1,0 +1,57 @@
+site_name: Ulna
+site_description: Runs .tflite and .onnx models on machine code written for your processor
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - tables
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            filters: ["!^_"]
+            heading_level: 3
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+validation:
+  anchors: warn
+  omitted_files: warn
+
+nav:
+  - index.md
+  - Guides:
+      - command-line.md
+      - vision.md
+      - scoring-a-folder.md
+      - serving.md
+      - profiling.md
+      - wrong-answers.md
+      - builder.md
+      - migrating.md
+      - export.md
+      - opencl.md
+  - Reference:
+      - api.md
+      - operators.md
+      - tflite.md
+      - onnx.md
+      - numeric-contract.md
+      - safety.md
+      - performance.md
+  - Internals:
+      - architecture.md
+      - adding-an-operator.md

@@ -1,0 +1,128 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import ulna
+from tests.support.demo import DETECTOR, SCENE, ulna_command
+from tests.support.shared import SHARED, needs_shared
+from tests.support.tflite_models import Op, Subgraph, given, result, write
+from ulna import vision
+from ulna.backends.cpu import CpuBackend
+from ulna.explain import layers
+from ulna.explain.verify import distance
+
+
+def verdict(*arguments, status=0):
+    return json.loads(ulna_command("verify", *arguments, "--json", status=status).stdout)
+
+
+def spoil_weights(node):
+    weights = node.inputs[1]
+    node.inputs = (node.inputs[0], replace(weights, value=np.roll(weights.value, 1)), *node.inputs[2:])
+
+
+@pytest.fixture
+def plant_fault(monkeypatch):
+    """Has the cpu backend compute one layer with the wrong weights."""
+
+    def plant(name):
+        lower = CpuBackend.lower
+
+        def faulty(backend, node):
+            if name in node.origins and len(node.inputs) > 1:
+                spoil_weights(node)
+            return lower(backend, node)
+
+        monkeypatch.setattr(CpuBackend, "lower", faulty)
+
+    return plant
+
+
+@pytest.mark.parametrize("against", ["reference", "litert"])
+def test_a_planted_fault_is_named_in_a_quantized_model(plant_fault, against):
+    sound = verdict(DETECTOR, SCENE, "--against", against)
+    assert sound["first_difference"] is None and sound["fusion_checked"]
+    name = [layer["name"] for layer in sound["layers"] if "Conv" in layer["operator"]][2]
+    plant_fault(name)
+    found = verdict(DETECTOR, SCENE, "--against", against, status=1)
+    assert [layer["name"] for layer in found["layers"] if layer["differs"]] == [found["first_difference"]] == [name]
+    assert sum(layer["total"] > 10 for layer in found["layers"]) > 2
+
+
+@pytest.mark.parametrize("against", ["reference", "onnxruntime"])
+def test_later_layers_inherit_an_error_without_being_blamed(chain, plant_fault, against):
+    assert "All 6 layers agree" in ulna_command("verify", chain(), "--against", against).stdout
+    plant_fault("product1")
+    found = verdict(chain(), "--against", against, status=1)
+    assert [layer["differs"] for layer in found["layers"]] == [False, False, True, False, False, False]
+    assert [layer["total"] > 0.01 for layer in found["layers"]] == [False, False, True, True, True, True]
+    assert "that differs is 'product1'" in ulna_command("verify", chain(), "--against", against, status=1).stdout
+    assert verdict(chain(), "--against", against, "--tolerance", 1e-9, status=1)["layers"][2]["allowed"] < 1e-6
+
+
+def test_a_fault_that_shows_only_in_a_fused_kernel_is_found(chain, monkeypatch):
+    optimize = layers.optimize
+
+    def faulty(graph, limits):
+        if "product1" not in graph.outputs:
+            spoil_weights(next(node for node in graph.nodes if "product1" in node.origins))
+        return optimize(graph, limits)
+
+    monkeypatch.setattr(layers, "optimize", faulty)
+    found = verdict(chain(), status=1)
+    assert not any(layer["differs"] for layer in found["layers"])
+    assert found["first_difference"] == found["fusion_fault"] == "relu1"
+
+
+def test_ranges_that_clip_or_are_barely_used_are_listed(tmp_path):
+    x = given(np.linspace(-2, 2, 200, dtype=np.float32))
+    scales = [(0.01, 0), (0.016, 0), (0.5, 0), (2 / 254, -128)]
+    ops = [Op("QUANTIZE", [x], [result(np.int8, scale)]) for scale in scales]
+    (tmp_path / "model.tflite").write_bytes(write(Subgraph(ops)))
+    np.save(tmp_path / "x.npy", x.value)
+    ranges = verdict(tmp_path / "model.tflite", tmp_path / "x.npy", tmp_path / "x.npy")["ranges"]
+    assert [use["problem"] for use in ranges] == ["clips", None, "barely used", None]
+    assert ranges[0]["clipped"] == pytest.approx(1 - 1.27 / 2, abs=0.01) and ranges[2]["used"] == 9 / 256
+
+
+def test_other_shapes_and_other_nans_are_infinitely_far():
+    x = np.array([1, np.nan, np.inf, -4], np.float32)
+    assert distance(x, x) == 0 and distance(x + np.float32(1), x) == 0.25
+    assert distance(x, x[::-1]) == distance(x, x[None]) == np.inf
+    assert distance(np.array([2**62]), np.array([2**62 + 1])) == 1
+    assert distance(np.array([0], np.uint8), np.array([255], np.uint8)) == 255
+
+
+def test_an_engine_for_another_format_is_refused():
+    assert "runs .onnx models" in ulna_command("verify", DETECTOR, "--against", "onnxruntime", status=1).output
+
+
+def test_a_dump_holds_each_tensor_raw_or_dequantized(tmp_path):
+    ulna_command("run", DETECTOR, SCENE, "--dump", tmp_path / "raw.npz")
+    ulna_command("run", DETECTOR, SCENE, "--dump", tmp_path / "real.npz", "--dequantize")
+    names = json.loads(ulna_command("inspect", DETECTOR, "--tensors", "--json").stdout)["tensors"]
+    model = ulna.load(DETECTOR, backends=["reference"], extra_outputs=[names[1]])
+    expected, quantization = model.run(vision.prepare(model, SCENE).array), model.outputs[-1].quantization
+    with np.load(tmp_path / "raw.npz") as raw, np.load(tmp_path / "real.npz") as real:
+        assert len(raw) == len(real) == len(names)
+        for name, array in expected.items():
+            np.testing.assert_array_equal(raw[name], array)
+        steps = raw[names[1]].astype(int) - quantization.zero_point
+        np.testing.assert_allclose(real[names[1]], quantization.scale * steps, rtol=1e-6)
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("model", "against"),
+    [
+        ("tflite/dtln_stage1_dynamic_range.tflite", "litert"),
+        ("tflite/ds_cnn_small_kws_int16x8.tflite", "litert"),
+        ("tflite/lstm_mnist_int8.tflite", "litert"),
+        ("onnx/ultraface_rfb_320_qdq_int8_derived.onnx", "onnxruntime"),
+    ],
+)
+def test_sound_models_raise_no_alarm(model, against):
+    found = verdict(SHARED / "models" / model, "--against", against, "--backends", "reference")
+    assert found["first_difference"] is None and len(found["layers"]) > 3
