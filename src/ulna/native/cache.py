@@ -16,7 +16,10 @@ from pathlib import Path
 LARGEST_BYTES = 256 << 20
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.code(\.[0-9]+-[0-9]+)?")  # with a suffix while it is being written
+_NO_HOME = "~"  # how the folder starts for a user without a home, who gets no cache
 _DIGEST_BYTES = 32
+_BLOCK_BYTES = 4096  # An entry takes whole blocks of the disk.
+_TALLY = "written"  # a file with one byte for each block that was written since the last trim
 
 
 def folder() -> Path:
@@ -25,7 +28,10 @@ def folder() -> Path:
         return Path(chosen)
     import platformdirs
 
-    return platformdirs.user_cache_path("ulna")
+    try:
+        return platformdirs.user_cache_path("ulna")
+    except RuntimeError:
+        return Path(_NO_HOME, ".cache", "ulna")
 
 
 def key_of(*parts: str) -> str:
@@ -40,20 +46,29 @@ def _digest(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
+def _open(path: str, flags: int) -> int:
+    """The folder keeps others out. Its files are readable, so that opening it up shares a warmed cache."""
+    return os.open(path, flags | os.O_NONBLOCK, 0o644)
+
+
+def _blocks(size: int) -> int:
+    return size // _BLOCK_BYTES + 1
+
+
 class Cache:
     """The cache folder as it is now. It is made, private to this user, at the first write."""
 
     def __init__(self) -> None:
         self.folder = folder()
+        self._has_place = self.folder.parts[:1] != (_NO_HOME,)
 
     def read(self, key: str) -> bytes | None:
         try:
-            with open(
-                self.folder / f"{key}.code", "rb", opener=lambda p, flags: os.open(p, flags | os.O_NONBLOCK)
-            ) as f:
-                if not (_is_trusted(self.folder.stat()) and _is_trusted(os.fstat(f.fileno()))):
+            with open(self.folder / f"{key}.code", "rb", opener=_open) as file:
+                status = os.fstat(file.fileno())
+                if not (_is_trusted(self.folder.stat()) and _is_trusted(status)):
                     return None
-                entry = f.read(LARGEST_BYTES) or b""
+                entry = file.read(min(status.st_size, LARGEST_BYTES)) or b""
         except OSError:
             return None
         digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
@@ -61,15 +76,17 @@ class Cache:
 
     def write(self, key: str, content: bytes) -> bool:
         """Says whether the entry is now stored."""
-        path = self.folder / f"{key}.code"
+        if not self._has_place:
+            return False
+        path, entry = self.folder / f"{key}.code", _digest(key, content) + content
         partial = Path(f"{path}.{os.getpid()}-{threading.get_ident()}")
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             if not _is_trusted(self.folder.stat()):
                 return False
-            # The folder keeps others out. Its entries are readable, so that opening it up shares a warmed cache.
-            with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o644)) as file:
-                file.write(_digest(key, content) + content)
+            self._make_room(_blocks(len(entry)))
+            with open(partial, "wb", opener=_open) as file:
+                file.write(entry)
             partial.replace(path)
         except OSError:
             with contextlib.suppress(OSError):
@@ -77,11 +94,20 @@ class Cache:
             return False
         return True
 
+    def _make_room(self, blocks: int) -> None:
+        """Listing the folder is slow, so it is trimmed to leave some room, and again once the tally has used that."""
+        spare = LARGEST_BYTES // 16
+        with open(self.folder / _TALLY, "ab", buffering=0, opener=_open) as tally:
+            tally.write(bytes(blocks))
+            if tally.tell() * _BLOCK_BYTES > spare:
+                tally.truncate(0)
+                _remove_oldest(self.folder, LARGEST_BYTES - spare - blocks * _BLOCK_BYTES)
 
-def _entries() -> list[tuple[os.stat_result, str]]:
+
+def _entries(place: Path) -> list[tuple[os.stat_result, str]]:
     """Only Ulna's own files, since the user may have named a folder that holds others."""
     found = []
-    with contextlib.suppress(OSError), os.scandir(folder()) as listing:
+    with contextlib.suppress(OSError), os.scandir(place) as listing:
         for entry in listing:
             with contextlib.suppress(OSError):
                 if _ENTRY.fullmatch(entry.name):
@@ -91,19 +117,21 @@ def _entries() -> list[tuple[os.stat_result, str]]:
 
 def usage() -> tuple[int, int]:
     """The number of entries, and their bytes."""
-    entries = _entries()
+    entries = _entries(folder())
     return len(entries), sum(status.st_size for status, _ in entries)
 
 
-def trim(largest_bytes: int = LARGEST_BYTES) -> None:
+def _remove_oldest(place: Path, largest_bytes: int) -> None:
     """Removes the entries that were used longest ago, until the rest fit."""
     total = 0
-    for status, path in sorted(_entries(), key=lambda entry: -max(entry[0].st_atime, entry[0].st_mtime)):
-        total += max(status.st_size, 4096)
+    for status, path in sorted(_entries(place), key=lambda entry: -max(entry[0].st_atime, entry[0].st_mtime)):
+        total += _blocks(status.st_size) * _BLOCK_BYTES
         if total > largest_bytes:
             with contextlib.suppress(OSError):
                 os.unlink(path)
 
 
 def clear() -> None:
-    trim(0)
+    _remove_oldest(folder(), 0)
+    with contextlib.suppress(OSError):
+        (folder() / _TALLY).unlink()

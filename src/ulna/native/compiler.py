@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import IO
 
 from ulna.codegen.isa import Isa
 from ulna.errors import UlnaError
@@ -24,7 +25,9 @@ _ATTEMPTS = 3
 
 class _Worker:
     def __init__(self) -> None:
-        self._errors = tempfile.TemporaryFile() if os.access(tempfile.gettempdir(), os.W_OK) else None  # noqa: SIM115
+        self._errors: IO[bytes] | None = None
+        with contextlib.suppress(OSError):  # Where no folder can be written, its errors go to this process's own.
+            self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-S", str(Path(__file__).with_name("worker.py"))],
             stdin=subprocess.PIPE,
@@ -63,7 +66,15 @@ class _Worker:
 
 _idle: list[_Worker] = []
 _inherited: list[_Worker] = []  # A forked child must neither use its parent's workers nor end them.
-os.register_at_fork(after_in_child=lambda: (_inherited.extend(_idle), _idle.clear()))
+
+
+def _disown_workers() -> None:
+    _inherited.extend(_idle)
+    _idle.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_workers)
 
 
 @atexit.register

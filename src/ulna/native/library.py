@@ -47,8 +47,6 @@ def images_for(
             store.write(key, image)
             if progress:
                 progress(done, len(missing))
-        if any(int(key[:2], 16) < 4 for key in missing):  # Listing the folder is slow, so one write in 64 does it.
-            cache.trim()
     return [image for image in images.values() if image is not None]
 
 
