@@ -26,22 +26,27 @@ def raising(kind: type[Exception]) -> Iterator[None]:
 
 
 def is_present(armnn_backend: str) -> bool:
-    if armnn_backend == "GpuAcc":
+    if armnn_backend != "GpuAcc":
+        return armnn_backend in ARMNN_BACKENDS
+    from ulna.backends.opencl.device import devices
+
+    try:
+        return bool(devices())
+    except UlnaError:
         return False
-    return armnn_backend in ARMNN_BACKENDS
 
 
-def choose_backends(armnn_backends: Iterable[str]) -> tuple[list[str], list[str]]:
-    """Ulna's names for those of Arm NN's backends that are present, and a warning, already given, for each other."""
+def choose_backends(armnn_backends: Iterable[str]) -> list[str]:
+    """Ulna's names for those of Arm NN's backends that are present. Each other one gets a warning."""
     wanted = list(dict.fromkeys(armnn_backends))
     present = [name for name in wanted if is_present(name)]
     if not present:
         offered = ", ".join(filter(is_present, ARMNN_BACKENDS))
         raise RuntimeError(f"None of the preferred backends {wanted} are supported. This machine provides {offered}")
-    messages = [f"the backend {name} is not available here, and is skipped" for name in wanted if name not in present]
-    for message in messages:
-        warnings.warn(message, stacklevel=3)
-    return [ARMNN_BACKENDS[name] for name in present], messages
+    for name in wanted:
+        if name not in present:
+            warnings.warn(f"the backend {name} is not available here, and is skipped", stacklevel=3)
+    return [ARMNN_BACKENDS[name] for name in present]
 
 
 def infer_shapes(source: Source, shapes: Mapping[str, Shape], inner: Sequence[str] = ()) -> dict[str, Shape]:

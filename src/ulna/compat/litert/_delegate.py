@@ -19,7 +19,7 @@ class Delegate:
             raise ValueError("Ulna loads no delegate but Arm NN's; it runs on its own kernels without one")
         settings = {str(key): str(value) for key, value in (options or {}).items()}
         try:
-            backends, _ = choose_backends(name.strip() for name in settings.pop("backends", "CpuAcc").split(","))
+            backends = choose_backends(name.strip() for name in settings.pop("backends", "CpuAcc").split(","))
         except RuntimeError as error:
             raise ValueError(str(error)) from None
         # LiteRT runs whatever a delegate declines, so the list always ends in the usual backends.

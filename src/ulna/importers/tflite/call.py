@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -108,10 +107,14 @@ class Call:
         self.node = node
         self.name = node.name
         self.rounding = scope.translation.request.rounding
+        self._options: SimpleNamespace | None = None
 
-    @functools.cached_property
+    @property
     def options(self) -> SimpleNamespace:
-        return options_of(self.node)
+        # Not `cached_property`: in Python 3.11 its lock is shared, and a child forked while it is held would hang.
+        if self._options is None:
+            self._options = options_of(self.node)
+        return self._options
 
     def has(self, position: int) -> bool:
         return position < len(self.node.inputs) and self.node.inputs[position] != OMITTED
@@ -174,7 +177,7 @@ class Call:
         """The first output's declared type."""
         return dtype_of(self.declared_output())
 
-    @functools.cached_property
+    @property
     def encoding(self) -> Encoding | None:
         """How the first output is stored, if it is quantized."""
         return self.encoding_of(self.declared_output())

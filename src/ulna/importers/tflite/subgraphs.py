@@ -37,19 +37,22 @@ def reachable(model: FileModel, entry: Subgraph, skipped: Container[str] = ()) -
 
 def check_calls(model: FileModel, entry: Subgraph, limits: Limits) -> None:
     """Refuses recursion, deep nesting, and calls that multiply into too many nodes, before any is emitted."""
-    measured: dict[Subgraph, tuple[int, int]] = {}
-
-    def nodes_and_depth(subgraph: Subgraph, callers: tuple[Subgraph, ...]) -> tuple[int, int]:
-        if subgraph in callers:
-            raise ModelError(f"subgraph {subgraph.index} ({subgraph.name!r}) calls itself")
-        check_limit(limits, "nesting", len(callers), "the depth of subgraphs")
-        if subgraph not in measured:
-            called = [callee for node in subgraph.operators for callee in callees(model, node)]
-            inner = [nodes_and_depth(callee, (*callers, subgraph)) for callee in called]
-            nodes = len(subgraph.operators) + sum(count for count, _ in inner)
-            measured[subgraph] = nodes, max((depth + 1 for _, depth in inner), default=0)
-        return measured[subgraph]
-
-    nodes, depth = nodes_and_depth(entry, ())
+    nodes, depth = _nodes_and_depth(model, (entry,), limits, {})
     check_limit(limits, "nesting", depth, "the depth of subgraphs")
     check_limit(limits, "nodes", nodes, "the number of nodes")
+
+
+def _nodes_and_depth(
+    model: FileModel, chain: tuple[Subgraph, ...], limits: Limits, measured: dict[Subgraph, tuple[int, int]]
+) -> tuple[int, int]:
+    """Those of the last subgraph in a chain of calls."""
+    *callers, subgraph = chain
+    if subgraph in callers:
+        raise ModelError(f"subgraph {subgraph.index} ({subgraph.name!r}) calls itself")
+    check_limit(limits, "nesting", len(callers), "the depth of subgraphs")
+    if subgraph not in measured:
+        called = [callee for node in subgraph.operators for callee in callees(model, node)]
+        inner = [_nodes_and_depth(model, (*chain, callee), limits, measured) for callee in called]
+        nodes = len(subgraph.operators) + sum(count for count, _ in inner)
+        measured[subgraph] = nodes, max((depth + 1 for _, depth in inner), default=0)
+    return measured[subgraph]

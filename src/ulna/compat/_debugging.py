@@ -1,0 +1,30 @@
+"""Arm NN's two aids to debugging: the output of every layer, and a drawing of the optimized graph."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.api import Model
+
+
+def layer_records(results: Mapping[str, NDArray]) -> Iterator[tuple[str, str]]:
+    """Each tensor's name with a line of JSON, as Arm NN's debug layers write it."""
+    for number, (name, array) in enumerate(results.items()):
+        low, high = (array.min().item(), array.max().item()) if array.size else (None, None)
+        record = {"layerGuid": number, "layerName": name, "outputSlot": 0, "shape": array.shape}
+        yield name, json.dumps(record | {"min": low, "max": high, "data": array.tolist()}, default=str)
+
+
+def write_dot(model: Model, path: str | os.PathLike[str]) -> None:
+    """For a model whose input shapes are fixed."""
+    from ulna.explain.diagram import as_dot, diagrams_of
+    from ulna.explain.summary import plan_for
+
+    plan = plan_for(model._variants, [np.zeros(info.default_shape, info.dtype) for info in model.inputs])
+    Path(path).write_text(as_dot(diagrams_of(plan.graph, "Optimized", plan.backends, {})), encoding="utf-8")

@@ -1,0 +1,102 @@
+"""Backends, and the options of runtimes, optimizers and networks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from ulna.compat._shared import ARMNN_BACKENDS, is_present
+from ulna.compat.pyarmnn import _constants as ann
+
+
+@dataclass(frozen=True)
+class BackendId:
+    id: str
+
+    def Get(self) -> str:
+        return self.id
+
+    def IsCpuRef(self) -> bool:
+        return self.id == "CpuRef"
+
+    __str__ = Get
+
+
+class IDeviceSpec:
+    def GetSupportedBackends(self) -> tuple[BackendId, ...]:
+        return tuple(BackendId(name) for name in ARMNN_BACKENDS if is_present(name))
+
+    def __str__(self) -> str:
+        return f"IDeviceSpec {{ supportedBackends: [{', '.join(map(str, self.GetSupportedBackends()))}]}}"
+
+
+@dataclass(frozen=True)
+class BackendOption:
+    name: str
+    value: Any
+
+    def GetName(self) -> str:
+        return self.name
+
+    def GetValue(self) -> Any:
+        return self.value
+
+
+class BackendOptions(list[BackendOption]):
+    """Of these, only "NumberOfThreads" has an effect."""
+
+    def __init__(self, backend: BackendId | BackendOptions | str) -> None:
+        is_copy = isinstance(backend, BackendOptions)
+        super().__init__(backend if isinstance(backend, BackendOptions) else ())
+        self._backend: BackendId = backend._backend if is_copy else BackendId(str(backend))  # type: ignore[union-attr]
+
+    def GetBackendId(self) -> BackendId:
+        return self._backend
+
+    def AddOption(self, option: BackendOption) -> None:
+        self.append(option)
+
+    def GetOptionCount(self) -> int:
+        return len(self)
+
+    def GetOption(self, idx: int) -> BackendOption:
+        return self[idx]
+
+
+@dataclass
+class OptimizerOptions:
+    """`m_ReduceFp32ToFp16` acts on `GpuAcc`, and `m_Debug` prints every layer's output. Shapes are always inferred."""
+
+    m_ReduceFp32ToFp16: bool = False
+    m_Debug: bool = False
+    m_ReduceFp32ToBf16: bool = False
+    m_shapeInferenceMethod: int = ann.ShapeInferenceMethod_ValidateOnly
+    m_ImportEnabled: bool = False
+    m_ModelOptions: Sequence[BackendOptions] = ()
+    m_ExportEnabled: bool = False
+
+
+@dataclass
+class CreationOptions:
+    """These only tune Arm NN."""
+
+    m_GpuAccTunedParameters: Any = None
+    m_EnableGpuProfiling: bool = False
+    m_DynamicBackendsPath: str = ""
+    m_ProfilingOptions: Any = field(default_factory=SimpleNamespace)
+    m_BackendOptions: Sequence[BackendOptions] = ()
+
+
+@dataclass
+class INetworkProperties:
+    """Only `m_ProfilingEnabled` has an effect. The two arguments of 20.08 are about importing memory, and have none."""
+
+    m_AsyncEnabled: bool = False
+    m_InputSource: int = ann.MemorySource_Undefined
+    m_OutputSource: int = ann.MemorySource_Undefined
+    m_ProfilingEnabled: bool = False
+    m_OutputNetworkDetailsMethod: int = ann.ProfilingDetailsMethod_Undefined
+    m_ImportEnabled: bool = False
+    m_ExportEnabled: bool = False
