@@ -92,7 +92,7 @@ def test_any_pool_and_any_workspace_will_do(detector, tmp_path):
             for (size_t i = 0; i < sizeof scores; i++) printf("%02x", ((uint8_t *)scores)[i]);
             printf(" %d\\n", memory[0] & memory[sizeof memory - 1]);
         }}
-        printf("%d ", shapes_run(NULL, boxes, classes, scores, &count, memory) == SHAPES_BAD_ARGUMENT);
+        printf("%d ", shapes_run(NULL, boxes, classes, scores, &count, memory) == SHAPES_STATUS_BAD_ARGUMENT);
         printf("%d", shapes_run_parallel((void *)image, boxes, classes, scores, &count, memory, 0, spread, NULL));
     }}"""
     assert run_c(tmp_path, body, '"shapes.h"') == [detector[1][2].hex(), "255"] * 3 + ["1", "4"]
@@ -208,6 +208,11 @@ def test_nodes_that_are_not_native_are_listed(tmp_path):
     with pytest.raises(ulna.UnsupportedError, match=r"(?si)not native.*NonZero.*exp"):
         ulna.export_c(model, tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_strings_are_refused(tmp_path):
+    with pytest.raises(ulna.UlnaError):
+        ulna.export_c(build("(string[2] x) => (string[2] y) { y = Identity(x) }"), tmp_path)
 
 
 def test_the_users_own_files_are_kept(tmp_path):

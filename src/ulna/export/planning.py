@@ -49,6 +49,9 @@ def plan_export(source: Source, request: Request, isa: Isa, optimizes: bool) -> 
     placements = place(graph, backends)
     if lines := dict.fromkeys(line for placement in placements.values() for line in _obstacles(placement)):
         raise UnsupportedError("\n  ".join(["cannot export the model, since these nodes are not native:", *lines]))
+    for name, tensor in (*graph.inputs.items(), *graph.outputs.items()):
+        if tensor.dtype.kind not in "biuf":
+            raise UnsupportedError(f"cannot export the model, since C has no type for {name!r}, which is {tensor.type}")
     program = Program(graph, placements, request.limits, [])
     check_limit(request.limits, "memory", working_memory(program, program.no_sizes), "the working memory in bytes")
     if isa.flushes_subnormals and _has_extreme_scale(graph):

@@ -57,7 +57,7 @@ def c_files(name: str, graph: Graph, target: Target, footprint: Footprint) -> di
         "inputs": len(inputs),
         "outputs": len(outputs),
         "tensors": "\n\n".join(_tensor_macros(prefix, edge) for edge in edges),
-        "outcomes": "\n".join(f"#define {prefix}_{outcome.name} {outcome.value}" for outcome in Outcome),
+        "outcomes": "\n".join(f"#define {prefix}_STATUS_{outcome.name} {outcome.value}" for outcome in Outcome),
         "most_threads": MOST_THREADS,
         **{f"{key}_bytes": count for key, count in footprint._asdict().items()},
         "parameters": ",\n    ".join([*parameters, *(f"void *{each}" for each in (*state, "workspace"))]),

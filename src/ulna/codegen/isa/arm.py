@@ -91,6 +91,9 @@ class Neon(Isa):
     def extreme(self, k: Kernel, kind: str, a: Value, b: Value) -> Value:
         return k.intrinsic(f"{kind}imum", a, b) if a.type.is_float else super().extreme(k, kind, a, b)
 
+    def bounded(self, k: Kernel, kind: str, x: Value, bound: Value) -> Value:
+        return self.extreme(k, kind, x, bound)
+
 
 class AArch64(Neon):
     def narrow(self, k: Kernel, x: Value, block: Block, narrowing: Narrowing, element: str) -> Value:

@@ -137,5 +137,9 @@ class Isa:
         # A float with every bit set is a NaN, and setting bits is cheaper than a blend.
         return (choose(b, a).bits_as("i32") | -b.differs(b).to("i32")).bits_as("f32")
 
+    def bounded(self, k: Kernel, kind: str, x: Value, bound: Value) -> Value:
+        """`extreme` for a bound that is not NaN."""
+        return k.smaller(bound, x) if kind == "min" else k.larger(bound, x)
+
     def relax(self, k: object) -> None:
         """Tells the processor that this thread is spinning."""
