@@ -109,11 +109,11 @@ def network(batch=2, height=48, blocks=10):
 
 
 def costs(source):
-    """The seconds of a load and of a run, then the peak bytes that each allocates."""
+    """The processor seconds of a load and of a run, then the peak bytes that each allocates."""
     model = ulna.load(source, threads=1)
     feed = random_feed(model)
-    loading = timeit.timeit(lambda: ulna.load(source, threads=1), number=1)
-    running = min(timeit.repeat(lambda: model.run(feed), number=1, repeat=4))
+    loading = timeit.timeit(lambda: ulna.load(source, threads=1), timer=time.process_time, number=1)
+    running = min(timeit.repeat(lambda: model.run(feed), timer=time.process_time, number=1, repeat=4))
     tracemalloc.start()
     fresh = ulna.load(source, threads=1)
     loaded, loading_peak = tracemalloc.get_traced_memory()

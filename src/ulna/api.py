@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -84,18 +85,30 @@ def load(
     if not _is_count(queue_size):
         raise InputError(f"queue_size must be at least 1, not {queue_size!r}")
     functions, extra, limits = _checked_functions(custom_ops), _checked_names(extra_outputs), limits or Limits()
-    with loading():
+    if not isinstance(limits, Limits):
+        raise InputError(f"limits must be a ulna.Limits, not {limits!r}")
+    with loading(), _exhaustion_as_model_error():
         origin = model if isinstance(model, Source) else read_model(model)
         source = open_model(origin, signature) if isinstance(origin, ModelFile) else origin
         fixed = checked_shapes(source.inputs, shapes or {})
         request = Request(rounding, limits, seed, fixed, extra_outputs=extra, custom_ops=functions)
         settings = Settings(int(threads or usable_cores()), optimize, limits, progress, None, device, half_precision)
         loaded = Model(Recipe(source, request, open_backends(backends, settings), settings), int(queue_size))
-    options = {"backends": tuple(backends), "threads": threads, "rounding": rounding, "shapes": fixed}
+    options: dict[str, Any] = {"backends": tuple(backends), "threads": threads, "rounding": rounding, "shapes": fixed}
     options |= {"signature": signature, "optimize": optimize, "seed": seed, "limits": limits, "custom_ops": functions}
     options |= {"extra_outputs": extra, "device": device, "half_precision": half_precision, "queue_size": queue_size}
     loaded._origin = origin, options
     return loaded
+
+
+@contextmanager
+def _exhaustion_as_model_error() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise ModelError("there is not enough memory to load the model") from None
+    except RecursionError:
+        raise ModelError("the model is nested too deeply") from None
 
 
 def _is_count(value: Any) -> bool:
@@ -140,10 +153,7 @@ class Model:
 
     def __init__(self, recipe: Recipe, queue_size: int = _QUEUE_SIZE) -> None:
         source, shapes = recipe.source, recipe.request.shapes
-        try:
-            self._variants = Variants(recipe)
-        except MemoryError:
-            raise ModelError("there is not enough memory to load the model") from None
+        self._variants = Variants(recipe)
         self.metadata: dict[str, Any] = source.metadata
         self.inputs: list[TensorInfo] = [
             replace(info, shape=shapes[info.name], default_shape=shapes[info.name]) if info.name in shapes else info
@@ -161,7 +171,7 @@ class Model:
         self._idle: list[Lane] = []
         self._submissions = Submissions(queue_size, max(1, usable_cores() // recipe.settings.threads))
 
-    def run(self, inputs: Any, *, out: Any = None) -> dict[str, NDArray]:
+    def run(self, inputs: Any, out: Any = None) -> dict[str, NDArray]:
         """Runs the model from its initial state. Any number of threads may call this at once.
 
         Args:
@@ -263,7 +273,7 @@ class Context:
     def __init__(self, model: Model) -> None:
         self._stream = _Stream(Lane(model._variants, *model._edges, keeps_state=True))
 
-    def run(self, inputs: Any, *, out: Any = None) -> dict[str, NDArray]:
+    def run(self, inputs: Any, out: Any = None) -> dict[str, NDArray]:
         """Like `Model.run`, but starts from the state that the last run left. A run that fails leaves it as it was."""
         stream = self._stream
         with stream.lock:

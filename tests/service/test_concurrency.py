@@ -115,7 +115,8 @@ def test_a_child_forked_while_others_run_and_load_can_do_both():
         ways = [lambda: model.run(x), lambda: stream.run(x), lambda: model.submit(x).result()]
         threads += [threading.Thread(target=repeat, args=[way]) for way in ways]
         [thread.start() for thread in threads[1:]]
-        children += [fork(lambda: [answer(way()) for way in ways] + [first_answer()] == [expected] * 4) for _ in range(5)]
+        check = lambda: [answer(way()) for way in ways] + [first_answer()] == [expected] * 4
+        children += [fork(check) for _ in range(5)]
         done.set()
         print({os.waitpid(child, 0)[1] for child in children})
     """

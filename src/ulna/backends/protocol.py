@@ -124,8 +124,23 @@ class Runner(Protocol):
         """
 
 
+class Staging(NamedTuple):
+    """The arrays that a small segment reads and writes, which keep their content between runs.
+
+    `start` makes a run and returns 0, or a status that `fail` raises as an error.
+    """
+
+    inputs: list[NDArray]
+    outputs: list[NDArray]
+    start: Callable[[], int]
+    fail: Callable[[int], None]
+
+
 class Bound(Protocol):
     """A runner whose sizes are settled."""
+
+    def staging(self) -> Staging | None:
+        """None if an input or an output is too large to be worth copying."""
 
     def run(self, inputs: Sequence[NDArray], out: Sequence[NDArray | None] | None) -> list[NDArray]:
         """As `Runner.run`, but `out` may be short, and an array there of the wrong shape is passed over."""

@@ -59,7 +59,8 @@ def warm(loader: Loader, instruction_sets: Sequence[str]) -> None:
     """
     names = list(INSTRUCTION_SETS) if "all" in instruction_sets else list(dict.fromkeys(instruction_sets))
     recipes = [one.recipe() for one in _loaders_by_shape(loader)]
-    for isa in names or [None]:
+    targets: Sequence[str | None] = names or (None,)
+    for isa in targets:
         with progress_bar("Compiling") as progress:
             counts = [warm_cache(recipe, isa, progress) for recipe in recipes]
         if all(count is None for count in counts):

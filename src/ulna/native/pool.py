@@ -125,8 +125,15 @@ class Pool:
 
 
 _pools: list[Pool] = []
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        pool.start_afresh()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [pool.start_afresh() for pool in _pools])
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def join_pool(helper_image: bytes) -> Pool:

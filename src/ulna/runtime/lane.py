@@ -21,19 +21,45 @@ class Lane:
     ) -> None:
         self.state: list[NDArray] | None = None
         self._variants, self._inputs, self._outputs, self._keeps_state = variants, inputs, outputs, keeps_state
+        self._input_count = len(inputs)
         self._places = [(info.name, place) for place, info in enumerate(outputs)]
         self._workspace = variants.workspace()
 
     def run(self, given: Any, out: Any) -> dict[str, NDArray]:
-        """Arrays like those of the last run take the shortcut. It is written out, since calls would double its cost."""
+        """The quickest way, for small arrays like those of the last run. The staged state is still the initial one."""
+        shortcut = self._workspace.shortcut
+        if shortcut is None or shortcut.start is None or out is not None or self._keeps_state:
+            del shortcut  # It holds memory that a larger run would replace.
+            return self._run_checked(given, out)
+        is_named = type(given) is dict
+        if (len(given) if is_named else 1) != self._input_count:
+            return self._run_in_full(given, out)
+        for name, shape, dtype, staged in shortcut.staged_inputs:
+            array = given.get(name) if is_named else given
+            if (
+                type(array) is not ndarray
+                or array.shape != shape
+                or (array.dtype is not dtype and array.dtype != dtype)
+            ):
+                return self._run_in_full(given, out)
+            staged[...] = array
+        if status := shortcut.start():
+            shortcut.fail(status)
+        named = {}
+        for name, copy in shortcut.outputs:
+            named[name] = copy()
+        return named
+
+    def _run_checked(self, given: Any, out: Any) -> dict[str, NDArray]:
+        """Arrays like those of the last run need no conversion, no choice of variant and no sizes worked out."""
         shortcut, is_named = self._workspace.shortcut, type(given) is dict
-        if shortcut is None or len(shortcut.inputs) != (len(given) if is_named else 1):
+        if shortcut is None or (len(given) if is_named else 1) != self._input_count:
             return self._run_in_full(given, out)
         arrays = []
         for name, shape, dtype in shortcut.inputs:
             array = given.get(name) if is_named else given
             if type(array) is not ndarray or array.shape != shape or array.dtype != dtype:
-                del shortcut  # It holds memory that a larger run would replace.
+                del shortcut
                 return self._run_in_full(given, out)
             arrays.append(array)
         if shortcut.initial_state:

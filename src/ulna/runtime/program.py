@@ -118,7 +118,7 @@ class ProgramRunner:
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        runners = [stage.executable and stage.executable.runner() for stage in program.stages]
+        runners = [stage.executable.runner() if stage.executable else None for stage in program.stages]
         self._steps = [runner.run if runner else self._step(stage) for stage, runner in zip(program.stages, runners)]
         only = program.stages[0] if len(program.stages) == 1 else None
         self._is_one_segment = bool(

@@ -9,14 +9,13 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Closed
+from ulna.backends.protocol import Bound, Closed
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.ir.sizes import GuardFailed, NeedsShapes
 from ulna.ops.emitter import NeedsValues
@@ -46,12 +45,23 @@ class Variant:
         return [(x.shape, x.dtype) for x in state] == [(x.shape, x.dtype) for x in self.initial_state]
 
 
-class Shortcut(NamedTuple):
-    """What the last run found out: inputs of these names, shapes and types can go straight to `run`."""
+class Shortcut:
+    """What the last run found out: inputs of the same names, shapes and types can go straight to `run`.
 
-    inputs: list[tuple[str, tuple[int, ...], np.dtype]]
-    run: Callable[[Sequence[NDArray], Outs], list[NDArray]]
-    initial_state: list[NDArray]
+    Where the backend stages all arrays, `start` is set, and each input and output is listed with its staging array.
+    """
+
+    __slots__ = ("fail", "initial_state", "inputs", "outputs", "run", "staged_inputs", "start")
+
+    def __init__(self, variant: Variant, bound: Bound, inputs: Sequence[NDArray]) -> None:
+        graph, staging = variant.program.graph, bound.staging()
+        self.run, self.initial_state = bound.run, variant.initial_state
+        self.inputs = [(name, array.shape, array.dtype) for name, array in zip(graph.inputs, inputs)]
+        self.start = staging.start if staging else None
+        if staging:
+            self.staged_inputs = [(*kind, staged) for kind, staged in zip(self.inputs, staging.inputs)]
+            self.outputs = [(name, staged.copy) for name, staged in zip(graph.outputs, staging.outputs)]
+            self.fail = staging.fail
 
 
 class Workspace:
@@ -143,6 +153,8 @@ class Variants:
             raise InputError(f"the model cannot run on {given or 'no inputs'}: {error}") from None
         except MemoryError:
             raise InputError("there is not enough memory to run the model on these inputs") from None
+        except RecursionError:
+            raise InputError("the model is nested too deeply to run on these inputs") from None
         finally:
             if self._recipe is None:
                 workspace.clear()
@@ -176,8 +188,7 @@ class Variants:
         # The shortcut checks neither the inputs' values nor the state.
         is_repeatable = not self._by_value and variant.takes(results[len(variant.program.graph.outputs) :])
         if is_repeatable and (bound := runner.bind(sources)):
-            expected = [(name, array.shape, array.dtype) for name, array in zip(self._names, inputs)]
-            workspace.shortcut = Shortcut(expected, bound.run, variant.initial_state)
+            workspace.shortcut = Shortcut(variant, bound, inputs)
         return results
 
     def select(self, inputs: Sequence[NDArray], by_shape: bool) -> Variant:

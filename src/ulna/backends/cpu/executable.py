@@ -77,9 +77,11 @@ class CpuExecutable:
             return {number: aligned(b.content(sizes)) for number, b in buffers if b.kind == kind and b.content}
 
     def compile(self) -> None:
+        packed = sum(Sizes(SizeSpace())[buffer.nbytes] for buffer in self.tables.buffers if buffer.kind == "constant")
+        check_limit(self.settings.limits, "memory", packed // 2, "half the bytes of the constants")
         leader, helper, *kernels = self.images()
         self._library = Library([leader, *kernels])
-        # It takes a ready `c_void_p`. Declaring that would only add a conversion to every run.
+        # It takes a ready `byref` of a job. Declaring that would only add a conversion to every run.
         self.lead = ctypes.CFUNCTYPE(ctypes.c_int32)(self._library.addresses[0])
         self.kernel_addresses = np.array(self._library.addresses[1:], np.uintp)
         self._constants = self.constants()

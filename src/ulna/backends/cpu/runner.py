@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from ctypes import addressof, c_char, c_void_p
+from ctypes import addressof, byref, c_char
 from time import monotonic
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Closed, Timing
+from ulna.backends.protocol import Closed, Staging, Timing
 from ulna.codegen.driver import Job
 from ulna.codegen.kernel import Status
 from ulna.errors import InputError
@@ -82,7 +83,7 @@ class Binding:
         job[[Job.SCRATCH, Job.SCRATCH_STRIDE]] = start + sized.arena_bytes, sized.scratch_bytes
         job[[Job.THREADS, Job.FIRST, Job.LAST]] = self._threads, 0, len(sized.calls)
         job[Job.TEAM] = self._pool.team_address if self._pool else 0
-        self._job_address = c_void_p(address_of(job))
+        self._job_address = byref(_first_byte(job.data))
         executable.watch(job)
 
     def _stage_small_arrays(self) -> None:
@@ -100,13 +101,20 @@ class Binding:
         self._bases[number] = address_of(array)
         return array
 
+    def staging(self) -> Staging | None:
+        arrays = [staged for _, staged in self._inputs + self._outputs if staged is not None]
+        if len(arrays) < len(self._types):
+            return None
+        start = functools.partial(self._lead, self._job_address) if self._is_plain else self._run_slices
+        return Staging(arrays[: len(self._inputs)], arrays[len(self._inputs) :], start, self._fail)
+
     def run(
         self,
         inputs: Sequence[NDArray],
         out: Sequence[NDArray | None] | None = None,
         trace: list[Timing] | None = None,
     ) -> list[NDArray]:
-        """Every run passes through here, and each call or comprehension costs a tenth of a microsecond."""
+        """Written out, since each call or comprehension would add a tenth of a microsecond."""
         lent = {}
         for number, staged in self._inputs:
             if staged is None:
@@ -139,7 +147,7 @@ class Binding:
         if array.flags.carray:
             self._bases[number] = addressof(_first_byte(array.data))  # the quickest way, but only if it is writable
         else:
-            array = np.require(array, requirements="CA")
+            array = np.require(array, requirements=["C", "A"])
             self._bases[number] = address_of(array)
         return array
 

@@ -88,6 +88,8 @@ class _Interpreter:
                 pieces.append(Allocation(tensor.name, live, size, index, last))
                 live += size
                 freed[last] = freed.get(last, 0) + size
+            if extra := _known(node.op.temporary_bytes(node.input_types), sizes):
+                pieces.append(Allocation("padded input", live, extra, index, index))
             live -= freed.pop(index, 0)
         return pieces
 
