@@ -8,7 +8,8 @@ from typing import Any
 import click
 
 from ulna.cli.options import FILE, Loader, load_options
-from ulna.cli.terminal import in_bytes, say, table
+from ulna.cli.terminal import say, table
+from ulna.explain.units import in_bytes
 from ulna.export import default_name, export_c
 from ulna.export.targets import PROCESSORS, choose_target
 
