@@ -14,10 +14,14 @@ from ulna.codegen.values import Extent, Pointer, Value
 
 @dataclass(frozen=True)
 class Access:
-    """How a kernel steps through a buffer: one stride, in elements, for each axis of its grid."""
+    """How a kernel steps through a buffer: one stride, in elements, for each axis of its grid.
+
+    A table is 256 bytes that are read only at computed offsets, which an instruction set may do with shuffles.
+    """
 
     element: str
     strides: tuple[Extent, ...]
+    is_table: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,8 +105,8 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "abs": lambda k, x: k.intrinsic("fabs", x) if x.type.is_float else k.larger(x, -x),
     "minimum": lambda k, a, b: k.isa.extreme(k, "min", a, b),
     "maximum": lambda k, a, b: k.isa.extreme(k, "max", a, b),
-    "at_least": lambda k, x, low: k.larger(low, x),  # NaN stays NaN
-    "at_most": lambda k, x, high: k.smaller(high, x),
+    "at_least": lambda k, x, low: k.isa.bounded(k, "max", x, low),  # NaN stays NaN
+    "at_most": lambda k, x, high: k.isa.bounded(k, "min", x, high),
     "number_at_least": lambda k, x, low: k.larger(x, low),  # NaN gives `low`
     "round_even": lambda k, x: round_float(k, x, "even"),
     "round_away": lambda k, x: round_float(k, x, "away"),
@@ -196,6 +200,8 @@ class Evaluation:
         if offset is None or not offset.lanes:
             at += 0 if offset is None else offset.to(k.index.element)
             return load_block(k, at, block, *self._strides(access))
+        if access.is_table and hasattr(k.isa, "look_up"):
+            return k.isa.look_up(k, at, offset.to("u8"))
         return self._gather(at, block.natural(offset), *self._strides(access))
 
     def _gather(self, at: Pointer, offsets: Value, row_stride: Extent, stride: Extent) -> Value:

@@ -13,6 +13,10 @@ from ulna.codegen.kernel import Kernel
 from ulna.codegen.values import Value
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
+_PI_HIGH, _PI_LOW = (
+    3.1415926534682512,
+    1.2154201013012384e-10,
+)  # Each first part has few bits, so it multiplies exactly.
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits of a float.
 
 # Least-squares fits, highest power first: (exp(r) - 1 - r) / r² within ±ln(2)/2, and erf(x) / x in x² up to 3.92.
@@ -69,7 +73,7 @@ def tanh(k: Kernel, x: Value) -> Value:
 
 
 def logistic(k: Kernel, x: Value) -> Value:
-    return k.select(x < -87.3, 0.0, k.constant(1, "f32")) / (exp_of_negative(k, k.smaller(87.3, -x)) + 1.0)
+    return k.select(x < -87.4, 0.0, k.constant(1, "f32")) / (exp_of_negative(k, k.smaller(87.4, -x)) + 1.0)
 
 
 def erf(k: Kernel, x: Value) -> Value:
@@ -95,9 +99,10 @@ def log(k: Kernel, x: Value) -> Value:
 
 def sin(k: Kernel, x: Value, quarter_turns: int = 0) -> Value:
     """With one quarter turn it is the cosine. The bound holds up to `|x| = 1e6`, and the error grows past that."""
-    turns = x.to("f64") * (1 / math.pi)
-    whole = k.isa.round_even(k, turns + quarter_turns / 2)
-    r = ((turns - (whole - quarter_turns / 2)) * math.pi).to("f32")
+    wide = x.to("f64")
+    whole = k.isa.round_even(k, wide * (1 / math.pi) + quarter_turns / 2)
+    n = whole - quarter_turns / 2
+    r = (wide - n * _PI_HIGH - n * _PI_LOW).to("f32")
     result = k.multiply_add(_polynomial(k, r * r, _SIN_TAIL), r * r * r, r)
     is_odd = (k.isa.round_even(k, whole * 0.5) * 2.0).differs(whole)
     return k.select(is_odd, -result, result)

@@ -154,8 +154,15 @@ class Flattened(NamedTuple):
         )
 
     def formula(self, strides: Sequence[Sequence[Size]]) -> Formula:
-        *operands, output = (Access(view.storage.element, tuple(each)) for view, each in zip(self.views, strides))
+        *operands, output = (
+            Access(view.storage.element, tuple(each), _is_table(view)) for view, each in zip(self.views, strides)
+        )
         return Formula(self.steps, tuple(operands), output, self.narrowing)
+
+
+def _is_table(view: View) -> bool:
+    is_whole = (view.buffer.kind, view.buffer.nbytes, view.offset, view.storage.element) == ("constant", 256, 0, "u8")
+    return is_whole and all(stride == 0 for stride in view.strides)
 
 
 _WEIGHTS = {"constant": 0, "divide": 6, "sqrt": 8, "sin": 40, "cos": 40, "log": 30}

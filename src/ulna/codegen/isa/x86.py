@@ -9,7 +9,7 @@ from ulna.codegen.blocks import Block
 from ulna.codegen.formula import Narrowing, round_float
 from ulna.codegen.isa.base import Dot, Isa
 from ulna.codegen.kernel import Kernel
-from ulna.codegen.values import Type, Value
+from ulna.codegen.values import Pointer, Type, Value
 
 TRIPLE = "x86_64-unknown-linux-gnu"
 
@@ -40,6 +40,15 @@ class MultiplyBytePairs(Dot):
         name = "avx2.pmadd.ub.sw" if sums.lanes == 8 else "avx512.pmaddubs.w.512"
         pairs = k.call(f"llvm.x86.{name}", Type("i16", 2 * sums.lanes), activations, weights)
         return sums + _multiply_pairs(k, pairs, k.constant(1, *pairs.type))
+
+
+def _look_up_16(k: Kernel, table: Pointer, indices: Value) -> Value:
+    """`vpshufb` picks from 16 bytes in each half of a register, and gives 0 where an index has its top bit set."""
+    within, found = k.join([indices, indices - 16]), k.constant(0, "u8", 32)
+    for first in range(0, 256, 32):
+        picks = k.intrinsic("uadd.sat", within - first, 128 - 16)
+        found |= k.call("llvm.x86.avx2.pshuf.b", found.type, (table + first).load(32), picks)
+    return found.pick(range(16)) | found.pick(range(16, 32))
 
 
 def _multiply_pairs(k: Kernel, a: Value, b: Value) -> Value:
@@ -85,6 +94,10 @@ class X86(Isa):
     def _pack(self, k: Kernel, a: Value, b: Value) -> Value:
         name = "avx2.packssdw" if self.vector_bytes == 32 else "avx512.packssdw.512"
         return k.call(f"llvm.x86.{name}", Type("i16", 2 * a.lanes), a, b)
+
+    def look_up(self, k: Kernel, table: Pointer, indices: Value) -> Value:
+        found = [_look_up_16(k, table, indices.pick(range(first, first + 16))) for first in range(0, indices.lanes, 16)]
+        return k.join(found).pick(range(indices.lanes))
 
     def round_even(self, k: Kernel, x: Value) -> Value:
         return k.intrinsic("roundeven", x)

@@ -146,7 +146,8 @@ class Sliding(Spec):
                     continue
                 if group not in loaded_weights:
                     first = weights.to(self.dot.weight) + group * self.width * self.dot.depth
-                    loaded_weights[group] = [(first + i * v.lanes).load(v.lanes) for i, v in enumerate(vectors)]
+                    whole, each = first.load(self.width * self.dot.depth), vectors[0].lanes
+                    loaded_weights[group] = [whole.pick(range(i, i + each)) for i in range(0, whole.lanes, each)]
                 sums[pixel] = [self.dot.step(k, *one) for one in zip(sums[pixel], vectors, loaded_weights[group])]
 
     def _as_vectors(self, k: Kernel, inputs: list[Value], block: Block) -> list[Value]:

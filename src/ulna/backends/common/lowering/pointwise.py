@@ -11,7 +11,7 @@ import numpy as np
 from ulna.backends.common.expressions import Expr, apply, clamp, computed_as, constant, load, quantize, select
 from ulna.backends.common.lowering.types import real, require_computable, scale_of, value_range, wrapped
 from ulna.backends.common.tasks import Pointwise, Unlowerable
-from ulna.backends.common.views import Storage, element_of
+from ulna.backends.common.views import Storage, View, dtype_of, element_of
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.quantization import centred
 from ulna.ops.conversion import Cast, Dequantize, Quantize, Reinterpret
@@ -92,11 +92,12 @@ def _look_up(scheduler: Scheduler, op: Unary, x: Tensor, value: Expr) -> Expr:
         low, high = int(table[0]), int(table[-1])
         if np.array_equal(table, np.minimum(np.maximum(np.arange(first, last + 1), low), high)):
             return None if low == first else low, None if high == last else high
-        view = scheduler.constant(table.astype(np.int16 if np.abs(table + 0.5).max() < 2**15 else np.int32))
-        return view.part([-first], [1]).restrided((), ())
+        storage = Storage(f"u{8 * op.output.dtype.itemsize}", -int(table.min()))
+        stored = scheduler.constant((table + storage.offset).astype(dtype_of(storage.element)))
+        return stored._replace(storage=storage).restrided((), ())
 
     found = scheduler.shared((op, x.dtype, x.quantization), analyse)
-    return clamp(value, *found) if len(found) == 2 else load(found, value)
+    return load(found, value - first) if isinstance(found, View) else clamp(value, *found)
 
 
 def _floor_divide(a: Expr, b: Expr) -> Expr:
