@@ -104,6 +104,17 @@ class AArch64(Neon):
         words = k.join([k.call("llvm.aarch64.neon.sqxtn.v4i16", Type("i16", 4), part) for part in parts])
         return (k.smaller(words, narrowing.high) + narrowing.offset).to(element)
 
+    def look_up(self, k: Kernel, table: Pointer, indices: Value) -> Value:
+        """`tbx` takes 64 bytes of the table at a time, and leaves alone the lanes whose index lies past them."""
+        width = 8 if indices.lanes <= 8 else 16
+        parts = [indices.pick(range(first, first + width)) for first in range(0, indices.lanes, width)]
+        found = [k.constant(0, "u8", width)] * len(parts)
+        for start in range(0, 256, 64):
+            quarter = [(table + start + offset).load(16) for offset in range(0, 64, 16)]
+            name = f"llvm.aarch64.neon.tbx4.v{width}i8"
+            found = [k.call(name, old.type, old, *quarter, part ^ start) for old, part in zip(found, parts)]
+        return k.join(found).pick(range(indices.lanes))
+
     def round_even(self, k: Kernel, x: Value) -> Value:
         return k.intrinsic("roundeven", x)
 

@@ -119,6 +119,10 @@ class Isa:
         whole = round_float(k, k.smaller(high, k.larger(x, low)), narrowing.rounding)
         return (block.natural(whole).to("i32").to("i16") + narrowing.offset).to(element)
 
+    def look_up(self, k: Kernel, table: Pointer, indices: Value) -> Value:
+        """The bytes that a vector of "u8" indices picks from a table of 256."""
+        return k.vector([(table + indices.lane(i).to(k.index.element)).load() for i in range(indices.lanes)])
+
     def round_even(self, k: Kernel, x: Value) -> Value:
         """Baseline processors have no instruction for it. Floats past `limit` are whole, so adding it rounds."""
         limit = 2.0**23 if x.type.element == "f32" else 2.0**52
