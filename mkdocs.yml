@@ -2,12 +2,10 @@ site_name: Ulna
 site_description: Runs .tflite and .onnx models on machine code written for your processor
 
 theme:
-  name: material
-  font: false
-  features: [content.code.copy, navigation.sections]
+  name: readthedocs
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: {use_pygments: false}
   - pymdownx.superfences
   - tables
   - toc: {permalink: true}
@@ -22,7 +20,6 @@ plugins:
             filters: ["!^_"]
             heading_level: 3
             members_order: source
-            separate_signature: true
             show_bases: false
             show_root_heading: true
             show_source: false

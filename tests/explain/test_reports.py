@@ -28,6 +28,7 @@ document.body.textContent = JSON.stringify({{
     active: all('script, img, link, iframe, [src]').length,
     spilling: all('.node').filter(spills).length,
     tooWide: page.documentElement.scrollWidth > page.documentElement.clientWidth,
+    scrolled: this.contentWindow.scrollY,
     tooltips: all('.node title').map(title => title.textContent),
 }})"></iframe>"""
 
@@ -39,7 +40,7 @@ def needs(program):
 def seen_in_chromium(page):
     outer = page.with_name("outer.html")
     outer.write_text('<meta charset="utf-8">' + MEASURE.format(page=html.escape(page.read_text("utf-8"))), "utf-8")
-    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--dump-dom"]
+    flags = ["--headless", "--no-sandbox", "--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND", "--dump-dom"]
     command = ["chromium", *flags, f"--user-data-dir={page.parent / 'browser'}", outer.as_uri()]
     document = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=180).stdout
     return json.loads(html.unescape(re.search("<body>(.*)</body>", document, re.S)[1]))
@@ -53,7 +54,7 @@ def test_the_report_is_drawn_and_keeps_names_as_text(chain, tmp_path):
     seen = seen_in_chromium(page)
     assert seen["marks"].keys() == {"timeline", "kernels", "roofline", "memory", "graph"}
     assert min(seen["marks"].values()) >= 2 and seen["marks"]["roofline"] == 3
-    assert (seen["active"], seen["spilling"], seen["tooWide"]) == (0, 0, False)
+    assert (seen["active"], seen["spilling"], seen["tooWide"], seen["scrolled"]) == (0, 0, False, 0)
     assert any(f"{SPELLED_OUT}product1" in tooltip for tooltip in seen["tooltips"])
 
 
@@ -104,3 +105,14 @@ def test_boxes_never_overlap_and_every_edge_leads_down(seed):
         return [n for lower in slot.below for n in ([boxes.index(lower)] if lower in boxes else readers(lower))]
 
     assert sorted((source, target) for source, box in enumerate(boxes) for target in readers(box)) == edges
+
+
+def test_the_steps_of_an_unrolled_loop_share_boxes(tmp_path):
+    graph = """g (float[2] x) => (float[2] y) <int64 n = {12}, bool go = {1}> { y = Loop(n, go, x)
+        <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] w) { d = Identity(c) u = Sin(v) w = Cos(u) }> }"""
+    model = tmp_path / "model.onnx"
+    model.write_bytes(parser.parse_model(f'<ir_version: 9, opset_import: ["" : 19]> {graph}').SerializeToString())
+    ulna_command("inspect", model, "--draw", tmp_path / "graph.dot")
+    imported = (tmp_path / "graph.dot").read_text().partition("cluster_1")[0]
+    assert re.findall(r'\[label="([\w ]+)', imported) == ["input", "sin x12", "cos x12", "output"]
+    assert re.findall(r"(\d) -> n0_(\d)", imported) == [("0", "1"), ("1", "2"), ("2", "3")]

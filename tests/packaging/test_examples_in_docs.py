@@ -1,13 +1,47 @@
-import re
+"""Runs each page's Python examples in order, in a folder where the demo stands in for the reader's files."""
 
+import re
+import textwrap
+
+import numpy as np
 import pytest
 
-from tests.support.demo import ROOT
+import ulna
+from tests.support.demo import DETECTOR, LABELS, ROOT, SCENE
+from ulna.importers import hub
+from ulna.importers.files import read_model
+from ulna.importers.onnx import table
+
+CHECKED_BY_THEIR_OWN_TESTS = ("adding-an-operator.md", "builder.md", "serving.md")
+STAND_INS = {"model.tflite": DETECTOR, "resnet18.onnx": DETECTOR, "photo.jpg": SCENE, "labels.txt": LABELS}
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/vision.md"])
-def test_the_picture_examples_run(page, tmp_path, monkeypatch):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
+def examples_in(page):
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
+    return [textwrap.dedent(block) for block in blocks]
+
+
+def names_assumed_by(page):
+    if page.name == "tflite.md":
+        model = ulna.load(DETECTOR)
+        return {"model": model, "frames": np.zeros((2, *model.inputs[0].shape), model.inputs[0].dtype)}
+    return {"translates": table.translates} if page.name == "onnx.md" else {}
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples_in(p) and p.name not in CHECKED_BY_THEIR_OWN_TESTS], ids=lambda p: p.name
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    for name, target in {"examples": ROOT / "examples", **STAND_INS}.items():
+        (tmp_path / name).symlink_to(target)
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)), {})
-    assert (tmp_path / "found.png").stat().st_size
+    monkeypatch.setattr(hub, "download", lambda address: read_model(DETECTOR))
+    monkeypatch.setattr(table, "OPERATORS", {})  # What an example registers stays out of the importer's table.
+    names = names_assumed_by(page)
+    for example in examples_in(page):
+        exec(compile(f"from __future__ import annotations\n{example}", page.name, "exec"), names)
+        for written in re.findall(r'(?:save|open)\("([\w.]+)"', example):
+            assert (tmp_path / written).stat().st_size

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ FILLS = {
     "": "#eef1f5",
 }
 _LONGEST_LINE = 32
+_LEAST_FOLDED = 8
 _LETTER_WIDTH, _BOX_HEIGHT, _ROW_HEIGHT, _MARGIN = 6.1, 50, 72, 12
 
 
@@ -46,29 +48,45 @@ class Diagram:
 
 
 def diagrams_of(graph: Graph, title: str, kinds: Mapping[Node, str], notes: Mapping[Node, list[str]]) -> list[Diagram]:
-    """One for the graph, and one for each subgraph. Constants are left out."""
-    diagram, makers = Diagram(title), {}
+    """One for the graph, and one for each subgraph. Constants are left out.
 
-    def add(box: Box, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        number = len(diagram.boxes)
-        diagram.boxes.append(box)
-        diagram.edges += dict.fromkeys((makers[tensor], number) for tensor in inputs if tensor in makers)
+    The copies of a step in an unrolled loop share one box, without the edges that lead back to it.
+    """
+    diagram = Diagram(title)
+    makers: dict[Tensor, int] = {}
+
+    def add(box: Box, inputs: Sequence[Tensor], outputs: Sequence[Tensor], number: int | None = None) -> None:
+        number = len(diagram.boxes) if number is None else number
+        diagram.boxes[number : number + 1] = [box]
+        diagram.edges += [(makers[tensor], number) for tensor in inputs if makers.get(tensor, number) < number]
         makers.update(dict.fromkeys(outputs, number))
 
     for name, tensor in graph.inputs.items():
         add(_edge_box("input", name, tensor), (), [tensor])
     for state in graph.state:
         add(_edge_box("state", state.before.name, state.before), (), [state.before])
-    inner = []
+    inner, counts = [], Counter(map(_step_of, graph.nodes))
+    steps: dict[Hashable, int] = {}
     for node in graph.nodes:
-        add(_node_box(node, kinds.get(node, ""), notes.get(node, [])), node.inputs, node.outputs)
+        box, step = _node_box(node, kinds.get(node, ""), notes.get(node, [])), _step_of(node)
+        if node.origins and counts[step] >= _LEAST_FOLDED:
+            number = steps.setdefault(step, len(diagram.boxes))
+            add(box._replace(title=f"{box.title} x{counts[step]}"), node.inputs, node.outputs, number)
+        else:
+            add(box, node.inputs, node.outputs)
         for number, subgraph in enumerate(node.op.subgraphs, 1):
             inner += diagrams_of(subgraph, f"{title}: subgraph {number} of {node.op.title}", kinds, notes)
     for name, tensor in graph.outputs.items():
         add(_edge_box("output", name, tensor), [tensor], ())
     for state in graph.state:
         add(_edge_box("next state", state.before.name, state.after), [state.after], ())
+    diagram.edges = list(dict.fromkeys(diagram.edges))
     return [diagram, *inner]
+
+
+def _step_of(node: Node) -> Hashable:
+    """Equal for the copies of one step of an unrolled loop."""
+    return node.origins, node.op.title, tuple(tensor.shape for tensor in node.outputs)
 
 
 def _edge_box(title: str, name: str, tensor: Tensor) -> Box:

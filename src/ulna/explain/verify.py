@@ -100,7 +100,7 @@ def verify(
 
 def _describe(name: str, tensor: Tensor, allowed: float) -> LayerError:
     last = tensor.producer
-    titles = []
+    titles: list[str] = []
     while last and last.origins == tensor.producer.origins and len(titles) < 3:  # type: ignore[union-attr]
         titles.insert(0, last.op.title)
         last = last.inputs[0].producer if last.inputs else None
