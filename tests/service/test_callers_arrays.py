@@ -148,6 +148,14 @@ def test_each_context_keeps_its_own_state(backend):
     assert [total(one), total(other)] == [11, 12]
 
 
+def test_an_index_out_of_range_fails_only_its_own_run():
+    model = ulna.load(build("(int64[1] i) => (float[1] y) { y = Gather(table, i) }", table=np.float32([5, 6])))
+    for _ in range(2):
+        assert model.run(np.array([1]))["y"] == 6
+        with pytest.raises(ulna.InputError, match="out of range"):
+            model.run(np.array([2]))
+
+
 def test_a_state_of_another_shape_is_refused():
     model = ulna.load(tflite_models.write(*tflite_programs.accumulator()))
     with pytest.raises(ulna.InputError, match="reset the context"):

@@ -24,7 +24,7 @@ def test_nothing_is_compiled_after_warming(path):
         ulna_command("cache", "warm", path, "--shape", "2,4", "--shape", "x=70,4")
     finally:
         os.umask(umask)
-    assert {entry.stat().st_mode & 0o777 for entry in cache.folder().iterdir()} == {0o644}
+    assert {entry.stat().st_mode & 0o777 for entry in cache.folder().glob("*.code")} == {0o644}
     assert cache.folder().stat().st_mode & 0o777 == 0o755
     for threads, shapes in [(1, {}), (2, {"x": (2, 4)}), (7, {"x": (70, 4)})]:
         model = ulna.load(path, threads=threads, shapes=shapes, progress=lambda *_: pytest.fail("compiled"))

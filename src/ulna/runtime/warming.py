@@ -52,7 +52,7 @@ def open_for_reading() -> bool:
         for entry in entries:
             entry.chmod(0o644)
         if entries and not folder.stat().st_mode & 0o001:
-            if any(".code" not in path.suffixes for path in folder.iterdir()):
+            if any(".code" not in path.suffixes and path.name != cache._TALLY for path in folder.iterdir()):
                 return False
             folder.chmod(0o755)
     except OSError as error:
