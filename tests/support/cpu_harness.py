@@ -63,6 +63,7 @@ class GuardedRunner:
         contents = {number: np.ravel(np.array(array, order="C")).view(np.uint8) for number, array in contents.items()}
         placed = [guarded(sizes[buffer.nbytes], self._side) for buffer in buffers]
         for number, content in contents.items():
+            assert len(content) == len(placed[number][0]), f"{buffers[number]} holds {len(content)} bytes"
             placed[number][0][:] = content
         bases, scratch = (
             np.array([address for _, address in placed], np.uintp),

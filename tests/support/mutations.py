@@ -8,7 +8,7 @@ import ulna
 from tests.support import onnx_mutations, tflite_mutations
 from tests.support.graphs import pick
 
-LIMITS = ulna.Limits(memory=1 << 24, iterations=1000, nodes=5000)
+LIMITS = ulna.Limits(memory=1 << 24, iterations=1000, nodes=5000, window=5000)
 
 
 def _damage_bytes(rng, data):

@@ -96,6 +96,10 @@ class Unary(Op):
         real = np.finfo(x.dtype).dtype if x.dtype.kind == "c" else x.dtype
         return encoded(x.shape, self.output, BOOL if function.gives_bool else real)
 
+    def effort(self, inputs: Types, outputs: Types) -> Size:
+        """NumPy has no `erf`, so Python computes it element by element."""
+        return 50 * outputs[0].size if self.function in ("erf", "gelu") else 0
+
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
         if self.output:
             return self.table(types[0])[x.astype(np.int32) - np.iinfo(x.dtype).min]

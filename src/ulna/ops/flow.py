@@ -26,6 +26,7 @@ from ulna.ops.indexing import Gather
 
 Body: TypeAlias = Callable[[Emitter, list[Tensor]], Sequence[Tensor]]
 
+_BODY_OPERATORS = 10  # what entering a body costs, besides the operators in it
 _UNROLLED_TURNS = 512
 _UNROLLED_NODES = 20_000
 _UNROLLED_OPERATORS = 30_000  # in all of a model's loops, with those that fold away
@@ -40,6 +41,7 @@ class _Subgraph:
         check_limit(outer.limits, "nesting", outer.depth + 1, "the depth of subgraphs")
         self.emit = Emitter(Graph(budget=outer.budget), outer.limits, depth=outer.depth + 1)
         self.emit.origins = outer.origins
+        self.emit.budget.operators += _BODY_OPERATORS
         self.passed = [tensor for index, tensor in enumerate(tensors) if index < carried or tensor.value is None]
         self._inner_sizes: dict[Size, Dim] = {}
         self.inputs = [
@@ -147,7 +149,7 @@ def _repeating(emit: Emitter) -> Iterator[None]:
     budget = emit.budget
     operators, repeats = budget.operators, budget.repeats
     yield
-    budget.repeats = max(budget.repeats, repeats + budget.operators - operators) + 1
+    budget.repeats = max(budget.repeats, repeats + budget.operators - operators) + _BODY_OPERATORS
 
 
 def _may_unroll(emit: Emitter) -> bool:

@@ -24,5 +24,6 @@ def optimize(graph: Graph, limits: Limits) -> list[str]:
     driver.run((*_SIMPLIFYING, *layout.SETTLING, *products.LATE_RULES, slice_rows_earlier, subtract_zero_point_after))
     if hoisting := hoisting_rules(graph):
         driver.run((*hoisting, *_SIMPLIFYING, *layout.SETTLING))
+    driver.release()
     inner = [line for node in graph.nodes for subgraph in node.op.subgraphs for line in optimize(subgraph, limits)]
     return list(dict.fromkeys(driver.declined + inner))

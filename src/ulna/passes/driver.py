@@ -59,6 +59,12 @@ class Driver:
                 with np.errstate(all="ignore"):  # Rules check their constants for overflow themselves.
                     self._sweep(rules, table)
 
+    def release(self) -> None:
+        """Unlinks the drafted nodes that were not kept. As cycles, they would hold weights until a collection."""
+        for node in (*self._draft.made, *self._draft.graph.nodes):
+            if node not in self._live:
+                node.inputs = node.outputs = ()
+
     def _sweep(self, rules: Sequence[Rule], table: dict[tuple[type, str | None], list[Rule]]) -> None:
         graph, patches_before = self.graph, self._patches_left
         stale, self._stale = self._stale, set()

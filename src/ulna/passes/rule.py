@@ -29,6 +29,7 @@ class Draft(Emitter):
     def __init__(self, graph: Graph, limits: Limits) -> None:
         super().__init__(Graph(space=graph.space, budget=graph.budget), limits)
         self.readers: dict[Tensor, dict[Node | None, None]] = {}  # None stands for the graph's caller
+        self.made: list[Node] = []  # the nodes of all earlier drafts, used or not
         self.target: Node | None = None
         self.watchers: dict[Tensor, set[Node | None]] = {}  # whose rules might apply if a tensor lost a reader
 
@@ -64,6 +65,7 @@ class Rule:
     def propose(self, draft: Draft, node: Node) -> Patch | None:
         """The patch for a node, if the rule applies. Raises `Declined`."""
         nodes = draft.graph.nodes
+        draft.made += nodes
         nodes.clear()
         try:
             result = self.rewrite(draft, node, node.op)

@@ -111,7 +111,8 @@ class OnnxSource:
     def graph(self, request: Request) -> Graph:
         if request.extra_outputs and (unknown := set(request.extra_outputs) - set(self.tensor_names())):
             raise InputError(f"the model computes no tensor called {min(unknown)!r}")
-        check_limit(request.limits, "nodes", self._count_nodes(request.limits), "the number of nodes, with functions")
+        count = self._count_nodes(self._graph, (), {}, request.limits)
+        check_limit(request.limits, "nodes", count, "the number of nodes, with functions")
         emit = Emitter(limits=request.limits)
         scope = Scope(Translation(request, self._files, self._functions), emit, self._graph, self._opsets)
         scope.run(dict(zip(self._graph.inputs, self._declare_inputs(emit, request))), request.extra_outputs)
@@ -125,22 +126,19 @@ class OnnxSource:
             emit.graph.outputs.setdefault(name, scope.tensor(name, "stored"))
         return emit.graph
 
-    def _count_nodes(self, limits: Limits) -> int:
+    def _count_nodes(
+        self, graph: FileGraph, callers: tuple[Function, ...], counts: dict[Function, int], limits: Limits
+    ) -> int:
         """Counts without spelling out local functions, since a few lines of them can stand for billions of nodes."""
-        counts: dict[Function, int] = {}
-
-        def count(graph: FileGraph, callers: tuple[Function, ...]) -> int:
-            total = 0
-            for node in graph.walk():
-                function = self._functions.get((node.key, node.overload))
-                if function and function not in counts:
-                    check(function not in callers, "node {}: the function calls itself", node)
-                    check_limit(limits, "nesting", len(callers) + 1, "the depth of function calls")
-                    counts[function] = count(function.body, (*callers, function))
-                total += 1 + (counts[function] if function else 0)
-            return total
-
-        return count(self._graph, ())
+        total = 0
+        for node in graph.walk():
+            function = self._functions.get((node.key, node.overload))
+            if function and function not in counts:
+                check(function not in callers, "node {}: the function calls itself", node)
+                check_limit(limits, "nesting", len(callers) + 1, "the depth of function calls")
+                counts[function] = self._count_nodes(function.body, (*callers, function), counts, limits)
+            total += 1 + (counts[function] if function else 0)
+        return total
 
     def _declare_inputs(self, emit: Emitter, request: Request) -> Iterator[Tensor]:
         """A label that several inputs share becomes one symbol, which lets their shape arithmetic cancel.
