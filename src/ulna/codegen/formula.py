@@ -200,7 +200,7 @@ class Evaluation:
         if offset is None or not offset.lanes:
             at += 0 if offset is None else offset.to(k.index.element)
             return load_block(k, at, block, *self._strides(access))
-        if access.is_table and hasattr(k.isa, "look_up"):
+        if access.is_table:
             return k.isa.look_up(k, at, offset.to("u8"))
         return self._gather(at, block.natural(offset), *self._strides(access))
 

@@ -47,7 +47,10 @@ class Storage(NamedTuple):
 
 @dataclass(eq=False)
 class Buffer:
-    """A run of bytes. `content` makes those of a "constant" once, and of a "table" for each set of sizes."""
+    """A run of bytes. `content` makes those of a "constant" once, and of a "table" for each set of sizes.
+
+    A constant's content may be longer than `nbytes`, by what shows only as its weights are packed.
+    """
 
     kind: Literal["arena", "constant", "table", "input", "output"]
     nbytes: Size

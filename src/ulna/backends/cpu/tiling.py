@@ -63,7 +63,9 @@ def reduction_spec(flat: Flattened, axes: Sequence[int], is_whole: bool, stashed
     innermost = max((axis for axis, size in enumerate(shape) if size != 1), default=0)
     length = bounds(reduced[-1])[1]
     along = kept == (1,) or (innermost in axes and length >= isa.lanes)
-    most_vectors = 4 if flat.weight < 12 and isinstance((reduced if along else kept)[-1], int) else 2
+    # More vectors in flight hide the latency of a sum, but each is a copy of the formula's code.
+    is_worth_four = flat.weight < 12 or (along and length >= 32 * isa.lanes)
+    most_vectors = 4 if is_worth_four and isinstance((reduced if along else kept)[-1], int) else 2
     vectors = count_of(length, isa.lanes) if along else most_vectors if innermost not in axes else 1
     width = isa.lanes * min(1 << (vectors - 1).bit_length(), 4 if along and vectors <= 4 else most_vectors)
     chunk = max(_TILE_ELEMENTS // typical(product(reduced)), 1)

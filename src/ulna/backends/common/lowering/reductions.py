@@ -95,7 +95,7 @@ def _lower_arg_reduce(node: Node) -> Reducing:
     length = tensor.shape[op.axis]
 
     def build(task: Reducing, scheduler: Scheduler, x: Expr) -> Expr:
-        table = scheduler.table((length,), np.int32, lambda sizes: np.arange(sizes[length]))
+        table = scheduler.table((length,), np.int32, lambda sizes: np.arange(sizes[length], dtype=np.int32))
         after = tensor.rank - op.axis - 1
         index = load(table.restrided((length, *[1] * after), (1, *[0] * after)))
         x = x.to("i32") if x.element == "bool" else x

@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 _MOST_CORRECTIONS = 0.16  # With extra steps for a larger share of the steps, words are as quick as bytes.
 
 
+def _fit_32_bits(least: Any, most: Any) -> bool:
+    return bool(np.min(least) >= -(2**31) and np.max(most) < 2**31)
+
+
 class Sums:
     """How one node's products are summed and finished.
 
@@ -77,13 +81,16 @@ class Sums:
         if not self.x.quantization:
             return isa.word_dot
         # Only the whole sum must fit 32 bits: on the way it may wrap around and come back.
-        bias = 0 if self._summed_bias is None else np.abs(self._summed_bias.astype(float)).max()
-        largest = bounds(depth)[1] * max(map(abs, ends[:2])) * max(map(abs, ends[2:]))
-        if largest + bias >= 2**31 and self.weights is not None:
-            largest = int(np.abs(self._centred(self.weights, np.int32)).sum(1).max()) * max(map(abs, ends[:2]))
-        if largest >= 2**31 or bias >= 2**52:
+        bias = np.zeros(1) if self._summed_bias is None else self._summed_bias.astype(float)
+        most: Any = float(bounds(depth)[1] * max(map(abs, ends[:2])) * max(map(abs, ends[2:])))
+        least = -most
+        if most + np.abs(bias).max() >= 2**31 and self.weights is not None:
+            rows = self._centred(self.weights, np.int32)
+            positive, negative = np.maximum(rows, 0).sum(1, float), np.minimum(rows, 0).sum(1, float)
+            least, most = positive * ends[0] + negative * ends[1], positive * ends[1] + negative * ends[0]
+        if not _fit_32_bits(least, most) or np.abs(bias).max() >= 2**52:
             return isa.long_dot
-        self._is_bias_late = largest + bias >= 2**31  # It is then added in float64, which is exact.
+        self._is_bias_late = not _fit_32_bits(least + bias, most + bias)  # It is then added in float64, exactly.
         return isa.word_dot
 
     def _suits(self, byte_dot: Dot, is_narrow: bool) -> bool:
