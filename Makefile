@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint bench docs generated
+.PHONY: demo test lint bench check-arm docs generated
 
 demo: $(VENV)/.has-ulna
 	@mkdir -p out
@@ -21,6 +21,9 @@ lint: $(VENV)/.has-dev
 
 bench: $(VENV)/.has-openvino
 	$(BIN)/python -m benchmarks.speed
+
+check-arm: $(VENV)/.has-dev
+	$(BIN)/python benchmarks/check_arm.py
 
 docs: $(VENV)/.has-docs
 	$(BIN)/mkdocs build --strict

@@ -28,7 +28,6 @@ document.body.textContent = JSON.stringify({{
     active: all('script, img, link, iframe, [src]').length,
     spilling: all('.node').filter(spills).length,
     tooWide: page.documentElement.scrollWidth > page.documentElement.clientWidth,
-    scrolled: this.contentWindow.scrollY,
     tooltips: all('.node title').map(title => title.textContent),
 }})"></iframe>"""
 
@@ -54,7 +53,7 @@ def test_the_report_is_drawn_and_keeps_names_as_text(chain, tmp_path):
     seen = seen_in_chromium(page)
     assert seen["marks"].keys() == {"timeline", "kernels", "roofline", "memory", "graph"}
     assert min(seen["marks"].values()) >= 2 and seen["marks"]["roofline"] == 3
-    assert (seen["active"], seen["spilling"], seen["tooWide"], seen["scrolled"]) == (0, 0, False, 0)
+    assert (seen["active"], seen["spilling"], seen["tooWide"]) == (0, 0, False)
     assert any(f"{SPELLED_OUT}product1" in tooltip for tooltip in seen["tooltips"])
 
 

@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import ulna
@@ -126,3 +127,23 @@ def test_a_dump_holds_each_tensor_raw_or_dequantized(tmp_path):
 def test_sound_models_raise_no_alarm(model, against):
     found = verdict(SHARED / "models" / model, "--against", against, "--backends", "reference")
     assert found["first_difference"] is None and len(found["layers"]) > 3
+
+
+def test_onnx_runtime_finds_external_data(chain):
+    path = chain()
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="weights.bin", size_threshold=0)
+    assert len(verdict(path, "--against", "onnxruntime")["layers"]) == 6
+
+
+def test_litert_runs_the_chosen_signature(tmp_path):
+    def subgraph(*operators):
+        x, ops = given(np.ones(4, np.float32)), []
+        for name in operators:
+            ops.append(Op(name, ops[-1].outputs if ops else [x], [result(np.float32)]))
+        return Subgraph(ops)
+
+    parts = subgraph("ABS"), subgraph("SIN", "NEG", "EXP")
+    signatures = {"first": (0, ["x"], ["y"]), "second": (1, ["x"], ["y"])}
+    (tmp_path / "model.tflite").write_bytes(write(*parts, signatures=signatures))
+    found = verdict(tmp_path / "model.tflite", "--signature", "second", "--against", "litert")
+    assert len(found["layers"]) == 3 and found["layers"][-1]["name"] == "y"

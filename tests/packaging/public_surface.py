@@ -14,7 +14,12 @@ import ulna.compat
 from ulna.cli import main
 
 PINNED = Path(__file__).with_name("public_surface.txt")
-_SPECIAL = ("__init__", "__call__", "__enter__", "__iter__", "__len__", "__getitem__", "__add__", "__matmul__")
+_INCIDENTAL = {f"__{name}__" for name in ("repr", "str", "eq", "hash", "post_init", "setattr", "delattr", "replace")}
+# What Ulna's own modules call on public classes.
+_INTERNAL = re.compile(
+    r"ulna\.(Network\.(__init__|format|graph|missing|operators|tensor_names)|(Tensor|KernelProfile)\.__init__"
+    r"|Quantization\.holds_no_sizes)\b"
+)
 
 
 def public_modules():
@@ -49,9 +54,9 @@ def describe_class(name, kind):
     members = {member for base in own for member in vars(base)} | {*fields, *documented}
     is_made_by_ulna = "Make one with" in (kind.__doc__ or "")
     for member in sorted(members - ({"__init__"} if is_made_by_ulna else set())):
-        if not member.startswith("_") or member in _SPECIAL:
-            value = getattr(kind, member, None)
-            is_function = inspect.isfunction(value) or inspect.ismethod(value)
+        value = getattr(kind, member, None)
+        is_function = inspect.isfunction(value) or inspect.ismethod(value)
+        if not member.startswith("_") or (is_function and member.endswith("__") and member not in _INCIDENTAL):
             yield f"{name}.{member}" + (signature_of(value) if is_function else "")
 
 
@@ -81,7 +86,7 @@ def surface():
             lines += describe(f"{module.__name__}.{name}", getattr(module, name))
     for path, command in commands():
         lines += [f"$ {path}", *(f"$ {path} {describe_parameter(parameter)}" for parameter in command.params)]
-    return lines
+    return [line for line in lines if not _INTERNAL.match(line)]
 
 
 if __name__ == "__main__":

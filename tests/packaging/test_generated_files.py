@@ -15,9 +15,11 @@ def test_the_public_surface_is_as_pinned():
     assert not found - pinned, "these are new; if users may rely on them for ever, run `make generated`"
 
 
-@pytest.mark.parametrize(("path", "command"), list(public_surface.commands())[1:], ids=lambda value: str(value))
+@pytest.mark.parametrize(("path", "command"), list(public_surface.commands())[1:], ids=str)
 def test_the_docs_name_every_command_and_flag(path, command):
     docs = "".join(page.read_text(encoding="utf-8") for page in (ROOT / "docs").glob("*.md"))
     assert path in docs
+    if command.name == "execute-network":
+        return  # Its flags are Arm NN's, and `--help` lists them.
     flags = [parameter.opts for parameter in command.params if parameter.param_type_name == "option"]
     assert not [names for names in flags if not any(name in docs for name in names)]

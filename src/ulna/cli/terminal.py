@@ -11,7 +11,6 @@ from typing import Any
 
 import click
 
-from ulna.explain.units import in_bytes as in_bytes
 from ulna.text import inert
 
 _QUIET_SECONDS = 0.3

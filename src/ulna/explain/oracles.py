@@ -131,4 +131,4 @@ def _is_rough(node: FileOperator, subgraph: Subgraph, source: TfliteSource) -> b
 def _has_float_and_int8(node: FileOperator, subgraph: Subgraph) -> bool:
     tensors = [subgraph.tensors[index] for index in node.inputs if index >= 0]
     has_weights = any(len(tensor.data) and tensor.element.name in ("int8", "uint8", "int4") for tensor in tensors)
-    return has_weights and tensors[0].element.name == "float32"
+    return has_weights and any(tensor.element.name == "float32" and not len(tensor.data) for tensor in tensors)

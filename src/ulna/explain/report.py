@@ -12,7 +12,10 @@ from ulna.explain import charts, units
 from ulna.explain.diagram import FILLS, Diagram, as_picture, diagrams_of
 from ulna.explain.profile import Profile
 from ulna.explain.summary import Summary
+from ulna.ir.graph import Node
 from ulna.text import inert
+
+_SHOWN_KERNELS = 8
 
 
 def _shown(value: Any) -> Any:
@@ -38,7 +41,7 @@ def _templates() -> jinja2.Environment:
 
 def profile_page(profile: Profile, title: str) -> str:
     plan, ceilings, colours = profile._plan, profile._ceilings, charts.palette(profile.kernels)
-    diagrams = diagrams_of(plan.graph, "As it runs", plan.backends, {})
+    diagrams = diagrams_of(plan.graph, "As it runs", plan.backends, _times_by_node(profile))
     return (
         _templates()
         .get_template("profile.html")
@@ -55,6 +58,15 @@ def profile_page(profile: Profile, title: str) -> str:
             notes=plan.notes,
         )
     )
+
+
+def _times_by_node(profile: Profile) -> dict[Node, list[str]]:
+    """The kernels that stand for the same nodes of the file."""
+    lines: dict[str, list[str]] = {}
+    for kernel in profile.kernels:
+        for origin in kernel.nodes:
+            lines.setdefault(origin, []).append(f"{kernel.kernel}: {units.duration(kernel.seconds)}")
+    return {node: lines.get(node.origins[0], [])[:_SHOWN_KERNELS] for node in profile._plan.backends if node.origins}
 
 
 def graph_page(summary: Summary, title: str) -> str:

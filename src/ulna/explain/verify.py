@@ -10,7 +10,7 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,8 @@ from ulna.explain.oracles import expected_values
 from ulna.explain.ranges import RangeUse
 from ulna.explain.units import type_text
 from ulna.importers.files import ModelFile
-from ulna.ir.graph import Graph, Tensor
+from ulna.ir.graph import Graph, Node, Tensor
+from ulna.ops.reduction import Accumulate, Normalize, Reduce, Softmax
 from ulna.runtime.prepare import Recipe
 
 _ROUGH_TOLERANCE = 0.05
@@ -79,6 +80,7 @@ class Verdict:
 def verify(
     recipe: Recipe, file: ModelFile, samples: Iterable[Mapping[str, NDArray]], oracle: str, tolerance: Tolerance
 ) -> Verdict:
+    recipe = replace(recipe, request=replace(recipe.request, seed=recipe.request.seed or 0))  # for random operators
     verdict = Verdict()
     for inputs in samples:
         layers = Layers(recipe, inputs)
@@ -99,9 +101,10 @@ def verify(
 
 
 def _describe(name: str, tensor: Tensor, allowed: float) -> LayerError:
-    last = tensor.producer
+    """The operator is named by the last few nodes that the file's node has become."""
+    last, origins = tensor.producer, tensor.producer and tensor.producer.origins
     titles: list[str] = []
-    while last and last.origins == tensor.producer.origins and len(titles) < 3:  # type: ignore[union-attr]
+    while last and last.origins == origins and len(titles) < 3:
         titles.insert(0, last.op.title)
         last = last.inputs[0].producer if last.inputs else None
     unit = "share" if tensor.dtype.kind in "fc" else "steps"
@@ -128,14 +131,19 @@ def _rounds_computed_floats(graph: Graph) -> bool:
     """Whether the last bit of a float sum can decide an integer. Later layers then amplify any harmless change."""
     inexact: set[Tensor] = set()
     for node in graph.nodes:
-        sums = node.op.multiply_adds(node.input_types, [tensor.type for tensor in node.outputs]) != 0
-        if node.op.subgraphs or (sums and node.inputs[0].type.is_float) or not inexact.isdisjoint(node.inputs):
-            if not node.op.subgraphs and not all(tensor.dtype.kind in "fc" for tensor in node.outputs):
-                return True
-            inexact.update(tensor for tensor in node.outputs if tensor.dtype.kind in "fc")
-        elif all(tensor.type.is_float for tensor in node.outputs) and "reduce" in node.op.title.lower():
-            inexact.update(node.outputs)
+        floats = [tensor for tensor in node.outputs if tensor.dtype.kind in "fc"]
+        reads_inexact = not inexact.isdisjoint(node.inputs)
+        if reads_inexact and len(floats) < len(node.outputs) and not node.op.subgraphs:
+            return True
+        if reads_inexact or _sums_floats(node):
+            inexact.update(floats)
     return False
+
+
+def _sums_floats(node: Node) -> bool:
+    multiplies = node.op.multiply_adds(node.input_types, [tensor.type for tensor in node.outputs]) != 0
+    sums = multiplies or node.op.subgraphs or isinstance(node.op, Reduce | Softmax | Normalize | Accumulate)
+    return bool(sums) and any(tensor.type.is_float for tensor in node.inputs)
 
 
 def _fusion_fault(layers: Layers, unfused: Arrays, tolerance: Tolerance) -> str | None:
