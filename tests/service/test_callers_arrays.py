@@ -108,6 +108,7 @@ def test_a_buffer_takes_an_output(model):
 def test_a_repeated_run_is_still_checked_and_owns_its_results(model):
     x = floats(3, 4)
     first = model.run(x)
+    np.testing.assert_array_equal(model.run({"x": -x})["reversed"], -x[::-1])
     for wrong in (
         x.astype(np.int32),
         x[0],

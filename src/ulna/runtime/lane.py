@@ -28,25 +28,29 @@ class Lane:
     def run(self, given: Any, out: Any) -> dict[str, NDArray]:
         """The quickest way, for small arrays like those of the last run. The staged state is still the initial one."""
         shortcut = self._workspace.shortcut
-        if shortcut is None or shortcut.start is None or out is not None or self._keeps_state:
+        if shortcut is None or (start := shortcut.start) is None or out is not None or self._keeps_state:
             del shortcut  # It holds memory that a larger run would replace.
             return self._run_checked(given, out)
-        is_named = type(given) is dict
-        if (len(given) if is_named else 1) != self._input_count:
-            return self._run_in_full(given, out)
-        for name, shape, dtype, staged in shortcut.staged_inputs:
-            array = given.get(name) if is_named else given
-            if (
-                type(array) is not ndarray
-                or array.shape != shape
-                or (array.dtype is not dtype and array.dtype != dtype)
-            ):
-                return self._run_in_full(given, out)
+        if shortcut.one_to_one:  # The usual case, in which the loops below would be a seventh of the time.
+            name, shape, dtype, staged, output_name, copy = shortcut.one_to_one
+            array = given.get(name) if type(given) is dict and len(given) == 1 else given
+            if type(array) is not ndarray or array.shape != shape or array.dtype is not dtype:
+                return self._run_checked(given, out)
             staged[...] = array
-        if status := shortcut.start():
+            if status := start():
+                shortcut.fail(status)
+            return {output_name: copy()}
+        if type(given) is not dict or len(given) != self._input_count:
+            return self._run_checked(given, out)
+        for name, shape, dtype, staged in shortcut.staged_inputs:
+            array = given.get(name)
+            if type(array) is not ndarray or array.shape != shape or array.dtype is not dtype:
+                return self._run_checked(given, out)
+            staged[...] = array
+        if status := start():
             shortcut.fail(status)
         named = {}
-        for name, copy in shortcut.outputs:
+        for name, copy in shortcut.copiers:
             named[name] = copy()
         return named
 

@@ -48,10 +48,8 @@ class Variant:
 class Shortcut:
     """What the last run found out: inputs of the same names, shapes and types can go straight to `run`.
 
-    Where the backend stages all arrays, `start` is set, and each input and output is listed with its staging array.
+    Where the backend stages all arrays, `start` is set, and so are the attributes after it.
     """
-
-    __slots__ = ("fail", "initial_state", "inputs", "outputs", "run", "staged_inputs", "start")
 
     def __init__(self, variant: Variant, bound: Bound, inputs: Sequence[NDArray]) -> None:
         graph, staging = variant.program.graph, bound.staging()
@@ -59,9 +57,11 @@ class Shortcut:
         self.inputs = [(name, array.shape, array.dtype) for name, array in zip(graph.inputs, inputs)]
         self.start = staging.start if staging else None
         if staging:
-            self.staged_inputs = [(*kind, staged) for kind, staged in zip(self.inputs, staging.inputs)]
-            self.outputs = [(name, staged.copy) for name, staged in zip(graph.outputs, staging.outputs)]
             self.fail = staging.fail
+            self.staged_inputs = [(*kind, staged) for kind, staged in zip(self.inputs, staging.inputs)]
+            self.copiers = [(name, staged.copy) for name, staged in zip(graph.outputs, staging.outputs)]
+            is_one_to_one = len(graph.inputs) == len(graph.outputs) == 1
+            self.one_to_one = (*self.staged_inputs[0], *self.copiers[0]) if is_one_to_one else None
 
 
 class Workspace:
