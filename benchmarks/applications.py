@@ -221,6 +221,7 @@ def main():
         return measure(arguments.names[0], arguments.child[0], Path(arguments.child[1]), arguments.runs)
     if "overhead" in arguments.names:
         compare_overheads()
+        print()
     names = [name for name in arguments.names if name in APPLICATIONS]
     if names and not compare_applications(names, arguments.runs):
         sys.exit("some results differ")

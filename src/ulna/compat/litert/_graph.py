@@ -158,7 +158,7 @@ class IndexedGraph:
         return self._recompute(tensor)
 
     def _recompute(self, tensor: FileTensor) -> NDArray:
-        """Programs read embeddings from inner tensors that happen to survive in LiteRT. Here they are kept on demand."""
+        """Programs read embeddings from inner tensors that happen to survive in LiteRT, so keep one on demand."""
         if tensor.index not in self._inner:
             raise ValueError(f"Tensor data is null. No node writes {tensor}, and Ulna does not show state")
         has_state = self._has_variable_tensors or resources_of(self.source.model, self.subgraph)

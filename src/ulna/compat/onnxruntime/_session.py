@@ -108,7 +108,7 @@ class InferenceSession:
             raise _errors.Fail("Exiting due to terminate flag being set to true.")
         # ONNX Runtime does not check the shape of a scalar, so programs pass [16000] for 16000.
         padded = [name for name in self._scalars if np.ndim(feed[name]) and np.size(feed[name]) == 1]
-        return {**feed, **{name: np.reshape(feed[name], ()) for name in padded}} if padded else feed
+        return {**feed, **{name: _only_element(feed[name]) for name in padded}} if padded else feed
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(node_arg, self._source.inputs, self._model.inputs))
@@ -171,6 +171,11 @@ def _fixed_shapes(source: Source, sizes: Mapping[Any, int]) -> dict[str, Shape]:
 def _translated(error: UlnaError) -> Exception:
     kinds = {InputError: _errors.InvalidArgument, UnsupportedError: _errors.NotImplemented}
     return kinds.get(type(error), _errors.Fail)(str(error))
+
+
+def _only_element(value: Any) -> Any:
+    """That of a list is a Python number, which takes the input's type."""
+    return np.asarray(value).item() if isinstance(value, list) else np.reshape(value, ())
 
 
 def _chosen(results: Mapping[str, NDArray], names: Names) -> list[NDArray]:

@@ -1,0 +1,62 @@
+"""The same programs on Debian's PyArmNN and on the face."""
+
+import functools
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ulna.compat.pyarmnn as ann
+from tests.compat import pyarmnn_programs as programs
+from tests.support.shared import SHARED, needs_shared
+from tests.support.tflite_checks import assert_close
+
+SYSTEM_PYTHON = "/usr/bin/python3"
+WRONG_IN_ARM_NN = {"normalization_within_nhwc"}  # It reads the tensor as NCHW.
+LAYERS = [name for name in programs.LAYERS if name not in WRONG_IN_ARM_NN]
+
+
+@functools.cache
+def has_arm_nn():
+    command = [SYSTEM_PYTHON, "-c", "import pyarmnn"]
+    return Path(SYSTEM_PYTHON).exists() and subprocess.run(command, capture_output=True).returncode == 0
+
+
+def arm_nn_answers(folder, names):
+    if not has_arm_nn():
+        pytest.skip("needs Debian's python3-pyarmnn and libarmnn-cpuref-backend22")
+    subprocess.run([SYSTEM_PYTHON, programs.__file__, SHARED, folder / "answers.npz", *names], check=True)
+    with np.load(folder / "answers.npz") as stored:
+        return {name: [stored[key] for key in stored if key.startswith(f"{name}/")] for name in names}
+
+
+@pytest.fixture(scope="module")
+def answers(tmp_path_factory):
+    return arm_nn_answers(tmp_path_factory.mktemp("armnn"), LAYERS)
+
+
+@pytest.mark.parametrize(
+    ("name", "backend"), [*((name, "CpuRef") for name in LAYERS), *((name, "CpuAcc") for name in programs.FOUNDING)]
+)
+def test_layer(answers, name, backend):
+    for found, expected in zip(programs.LAYERS[name](ann, backend=backend), answers[name], strict=True):
+        assert_close(found, expected)
+
+
+@needs_shared
+def test_classification(tmp_path):
+    words, expected = arm_nn_answers(tmp_path, ["classification"])["classification"]
+    found_words, found = programs.MODELS["classification"](ann, SHARED, backend="CpuAcc")
+    assert found_words == words
+    assert found.argmax() == expected.argmax()
+    assert_close(found, expected, steps=1)
+
+
+@needs_shared
+def test_ssd_detection(tmp_path):
+    words, *expected = arm_nn_answers(tmp_path, ["ssd"])["ssd"]
+    found_words, *found = programs.MODELS["ssd"](ann, SHARED, backend="CpuAcc")
+    assert found_words == words
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs)
