@@ -61,9 +61,10 @@ class GuardedRunner:
         buffers, sized = executable.tables.buffers, executable.tables.sized(sizes, 1)
         contents = dict(enumerate(inputs)) | {n: b.content(sizes) for n, b in enumerate(buffers) if b.content}
         contents = {number: np.ravel(np.array(array, order="C")).view(np.uint8) for number, array in contents.items()}
-        placed = [guarded(sizes[buffer.nbytes], self._side) for buffer in buffers]
+        lengths = [len(contents[n]) if n in contents else sizes[buffer.nbytes] for n, buffer in enumerate(buffers)]
+        placed = [guarded(length, self._side) for length in lengths]
         for number, content in contents.items():
-            assert len(content) == len(placed[number][0]), f"{buffers[number]} holds {len(content)} bytes"
+            assert len(content) >= sizes[buffers[number].nbytes]
             placed[number][0][:] = content
         bases, scratch = (
             np.array([address for _, address in placed], np.uintp),

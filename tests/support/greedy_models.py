@@ -36,6 +36,19 @@ def _nested_loops(depth, most, step):
     return "v = Identity (x)\n" + body.replace("RESULT", "y")
 
 
+def _doubling_functions(depth):
+    head = '<domain: "local", opset_import: ["": 21, "local": 1]>'
+    levels = [f"{head} F{n} (a) => (c) {{ b = local.F{n + 1} (a) \n c = local.F{n + 1} (b) }}" for n in range(depth)]
+    last = f"{head} F{depth} (a) => (b) {{ b = Sin (a) }}"
+    return build(f"(float[4] x) => (float[] y) {{ y = local.F0 (x) }} {' '.join(levels)} {last}")
+
+
+def _quantized_transpose(b, x):
+    x = b.quantize(x, ulna.Quantization(1))
+    weights = b.constant(np.ones((2, 1, 1, 1), np.int8), ulna.Quantization([1, 2], 0, 0))
+    return b.conv_transpose(x, weights, stride=10_000, output=x.quantization)
+
+
 def _sparse():
     model = onnx.load_from_string(_onnx("w2 = Neg (w) \n y = ReduceSum (w2)"))
     values, indices = numpy_helper.from_array(np.float32([1]), "w"), numpy_helper.from_array(np.int64([0]))
@@ -112,6 +125,7 @@ GREEDY = {
         "mel filters",
     ),
     "onnx sparse tensor": (_sparse, "sparse tensor"),
+    "onnx functions that double": (lambda: _doubling_functions(15), "stand for"),
     "onnx long loop": (lambda: _onnx(_nested_loops(1, "n", "RESULT = Neg (v)"), n=np.int64(2**62)), None),
     "onnx nested loops": (lambda: _onnx(_nested_loops(8, "n", "RESULT = Identity (v)"), n=np.int64(500)), None),
     "onnx loops that grow": (
@@ -130,6 +144,7 @@ GREEDY = {
     "tflite window": (lambda: _tflite("AVERAGE_POOL_2D", **_POOL), None),
     "builder broadcast": (lambda: _built(lambda b, x: b.broadcast(x, (2**20, 4, 4, 2**20))), "past the limit"),
     "builder window": (lambda: _built(lambda b, x: b.max_pool(x, 2**31 - 1, padding="same")), "places in a window"),
+    "builder transposed strides": (lambda: _built(_quantized_transpose, (1, 1, 1, 1)), "within a stride"),
     "builder split": (lambda: _built(lambda b, x: b.split(x, 2**24, 0)[0], (2**24,)), "cannot make"),
 }
 

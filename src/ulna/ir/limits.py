@@ -6,6 +6,7 @@ from ulna.errors import InputError, ModelError
 from ulna.ir.sizes import LARGEST_SIZE, bounds
 from ulna.ir.types import TensorType
 
+_USUAL_EXPANSION = 100
 _HIGHEST = {"rank": 32}  # Some of NumPy's functions take no more, and kernels add axes of their own.
 
 
@@ -42,6 +43,13 @@ def check_limit(limits: Limits, name: str, value: int, what: str) -> None:
     limit = getattr(limits, name)
     if value > limit:
         raise ModelError(f"{what} is {value:,}, past the limit of {limit:,}; raise it with limits=Limits({name}=...)")
+
+
+def check_expansion(limits: Limits, spelled_out: int, stored: int) -> None:
+    """For calls to functions. A few nodes that stand for a great many get only a tenth of the limit."""
+    check_limit(limits, "nodes", spelled_out, "the number of nodes, with functions spelled out,")
+    if spelled_out > _USUAL_EXPANSION * stored:
+        check_limit(limits, "nodes", 10 * spelled_out, f"ten times the number of nodes that {stored} stand for")
 
 
 def check_type(limits: Limits, tensor: TensorType) -> None:

@@ -146,6 +146,7 @@ def _quantized_by_phase(emit: Emitter, x: Tensor, original: Tensor, phases: int,
     quantization = original.quantization
     if quantization and quantization.axis is not None:
         check(quantization.axis == 0, "scales must be per output")
+        emit.budget.require(256 * int(x.shape[0]), "a scale for each channel and each place within a stride")
         scale, zero_point = (
             tuple(np.repeat(np.reshape(values, (groups, 1, -1)), phases, 1).flat)
             for values in (quantization.scale, quantization.zero_point)

@@ -13,6 +13,8 @@ from ulna.ir.quantization import dequantize
 from ulna.ir.sizes import Size, require_at_least, require_equal
 from ulna.ir.types import FLOAT32, TensorType
 
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
 EXP_RANGE = (-87.0, 88.0)
 LN2_PARTS = (0.693359375, -2.12194440e-4)  # the first has few bits, so its product with an exponent is exact
 EXP_SERIES = tuple(1 / math.factorial(power) for power in range(7, -1, -1))
@@ -79,9 +81,12 @@ class DetectionPostProcess(Op):
         check(int(scores.shape[2]) - self.classes in (0, 1), "{} does not hold {} classes", scores, self.classes)
         counts = (self.classes, self.max_detections, self.max_classes_per_detection)
         check(min(counts) >= 1 and (self.detections_per_class >= 1 or not self.regular), "counts must be positive")
-        check(all(0 < abs(scale) < np.inf for scale in self.scales), "the scales {} cannot divide", self.scales)
+        check(
+            all(0 < abs(scale) <= _LARGEST_FLOAT for scale in self.scales), "the scales {} cannot divide", self.scales
+        )
         check(0 <= self.overlap_threshold <= 1, "the overlap threshold {} is not in [0, 1]", self.overlap_threshold)
-        check(not math.isnan(self.score_threshold), "the score threshold is not a number")
+        is_float32 = abs(self.score_threshold) <= _LARGEST_FLOAT or math.isinf(self.score_threshold)
+        check(is_float32, "the score threshold {} is not a number that float32 holds", self.score_threshold)
         rows = self.max_detections * self.max_classes_per_detection
         return tuple(TensorType(shape, FLOAT32) for shape in ((batch, rows, 4), (batch, rows), (batch, rows), (batch,)))
 

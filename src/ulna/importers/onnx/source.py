@@ -22,7 +22,7 @@ from ulna.importers.onnx.table import NEWEST_OPSET, OPERATORS
 from ulna.importers.onnx.tensors import ExternalFiles, dtype_of, is_native, type_name
 from ulna.importers.source import Request, Source, TensorInfo, declare_input, unique_names
 from ulna.ir.graph import Graph, Tensor
-from ulna.ir.limits import Limits, check_limit
+from ulna.ir.limits import Limits, check_expansion, check_limit
 from ulna.ir.op import check
 from ulna.ir.sizes import Dim
 from ulna.ops.emitter import Emitter
@@ -112,7 +112,7 @@ class OnnxSource:
         if request.extra_outputs and (unknown := set(request.extra_outputs) - set(self.tensor_names())):
             raise InputError(f"the model computes no tensor called {min(unknown)!r}")
         count = self._count_nodes(self._graph, (), {}, request.limits)
-        check_limit(request.limits, "nodes", count, "the number of nodes, with functions")
+        check_expansion(request.limits, count, sum(1 for _ in self._used_nodes()) if self._functions else count)
         emit = Emitter(limits=request.limits)
         scope = Scope(Translation(request, self._files, self._functions), emit, self._graph, self._opsets)
         scope.run(dict(zip(self._graph.inputs, self._declare_inputs(emit, request))), request.extra_outputs)

@@ -117,8 +117,8 @@ def reverse_sequence(call: Call, x: Tensor, lengths: Tensor) -> Tensor:
 
 
 def _places_of_nonzero(call: Call, x: Tensor) -> Tensor:
-    if x.value is not None and x.value.size <= 1 << 20:
-        return call.emit.constant(np.argwhere(x.value), INT64)
+    if x.value is not None and call.emit.budget.spend(16 * x.value.size * (x.rank + 1)):
+        return call.emit.table(np.argwhere(x.value), INT64)
     return call.emit.add(NonZero(call.emit.symbol("count", 0)), x)
 
 
