@@ -33,8 +33,8 @@ _CANCELLING = Tolerance(relative=2e-6, absolute=2e-6)  # for functions that add 
 _FLOAT_UNARY = {
     **{(name,): EXACT for name in ("abs", "negate", "sign", "square", "floor", "ceil", "round", "is_nan")},
     **{(name,): FUNCTION for name in ("reciprocal", "sqrt", "rsqrt", "exp", "log", "erf", "logistic", "tanh")},
-    **{(name,): FUNCTION for name in ("softplus", "hard_swish")},
-    **{(name,): _CANCELLING for name in ("gelu", "gelu_tanh")},
+    **{(name,): FUNCTION for name in ("softplus",)},
+    **{(name,): _CANCELLING for name in ("gelu", "gelu_tanh", "hard_swish")},
     ("clamp", -1.0, 6.0): EXACT,
     ("clamp", 0.0, math.inf): EXACT,
     ("leaky_relu", 0.1): EXACT,

@@ -53,5 +53,16 @@ def try_damaged_model(seed, backends=("cpu", "reference")):
     return "ran"
 
 
+def load_damaged_model(seed, backends=("cpu", "reference")):
+    """The same under the default limits, without a run, which could rightly take gigabytes."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            ulna.load(damaged_model(seed)[1], backends=backends, threads=1)
+    except ulna.UlnaError as error:
+        assert "not enough memory" not in str(error), error
+        return type(error).__name__
+    return "loaded"
+
+
 def _sample_shape(info):
     return tuple(3 if isinstance(size, str) else size for size in info.shape or ())

@@ -11,13 +11,17 @@ from ulna.ir.graph import Node, Tensor
 from ulna.ir.quantization import Quantization, dequantize, scales_of, zero_points_of
 from ulna.ir.sizes import fixed, product
 from ulna.ops.compose import reshape, transpose
+from ulna.ops.conversion import Cast
 from ulna.ops.elementwise import Binary
 from ulna.ops.movement import Pad, Reshape, Slice, Transpose
 from ulna.ops.products import Conv, FullyConnected, MatMul
 from ulna.ops.reduction import Softmax
+from ulna.ops.signal import Fft
 from ulna.passes.match import affine_step, either_way, inputs_of, is_wide_float, maker, operands, scaling, source
 from ulna.passes.permutations import inverse
 from ulna.passes.rule import Declined, Draft, rule
+
+_MOST_FILTERS = 256  # Folding a transform doubles their length, which for more costs more than the transform.
 
 
 def _per_channel(values: NDArray, channels: int) -> NDArray | None:
@@ -199,6 +203,26 @@ def fold_transpose_before_flatten(draft: Draft, node: Node, op: FullyConnected) 
     return draft.add(op, reshape(draft, source(moved), x.shape), reshape(draft, reordered, weights.shape), *bias)
 
 
+@rule(FullyConnected)
+def fold_fourier_transform(draft: Draft, node: Node, op: FullyConnected) -> Tensor | None:
+    """The real part of a real signal's spectrum is linear in the signal, so a filter bank can take it in."""
+    x, weights, *bias = node.inputs
+    is_real_part = is_wide_float(x) and (maker(x, Cast) or operands(x, "real"))
+    fft = maker(source(x), Fft) if is_real_part else None
+    if not fft or fft.inverse or fft.axis != x.rank - 1 or weights.value is None or weights.quantization:
+        return None
+    signal, length, filters = source(source(x)), int(fft.length), len(weights.value)
+    if signal.dtype != x.dtype or signal.shape[-1] != length:
+        return None
+    if draft.is_shared(x) or draft.is_shared(source(x)) or filters > _MOST_FILTERS:
+        raise Declined("the spectrum has another reader, or too many filters")
+    if not draft.budget.spend(32 * filters * length):
+        return None
+    return draft.add(
+        op, signal, _float_constant(draft, np.fft.fft(weights.value.astype(float), length).real, x.dtype), *bias
+    )
+
+
 @rule(MatMul)
 def scale_after_product(draft: Draft, node: Node, op: MatMul) -> Tensor | None:
     """Attention's scale on the queries or keys joins the softmax, and no longer stands between views."""
@@ -235,6 +259,7 @@ RULES = (
     constant_matmul_as_fully_connected,
     sink_reshape_of_rows,
     fold_transpose_before_flatten,
+    fold_fourier_transform,
     fold_scale_into_softmax,
 )
 # A scale is better folded into the product before it, so these wait until transposes have moved out of the way.
