@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from ulna.backends.common.expressions import Expr, Flattened, computed_as, flatten
 from ulna.backends.common.schedule import KernelCall, Schedule, Scheduler
-from ulna.backends.common.views import View, Widths
+from ulna.backends.common.views import Buffer, View, Widths
 from ulna.backends.cpu.tiling import elementwise_spec, reduction_spec
 from ulna.backends.protocol import Segment
 from ulna.codegen.isa import Isa
@@ -16,9 +17,35 @@ from ulna.ir.sizes import Size, product
 
 __all__ = ["KernelCall", "Schedule", "make_schedule"]
 
+_LONGEST_VACANCY = 8  # calls for which a buffer is kept unused, which bounds the memory that sharing costs
+
 
 def make_schedule(segment: Segment, isa: Isa, fuses: bool) -> Schedule:
-    return _CpuScheduler(segment, isa, fuses).run()
+    schedule = _CpuScheduler(segment, isa, fuses).run()
+    schedule.calls = _share_borders(schedule.calls)
+    return schedule
+
+
+def _share_borders(calls: list[KernelCall]) -> list[KernelCall]:
+    """Lets a tensor take over the buffer of an equal one that has just died, whose border is still filled."""
+    lifetimes: dict[Buffer, list[int]] = {}
+    for index, call in enumerate(calls):
+        for buffer, _ in call.buffers:
+            lifetimes.setdefault(buffer, [index, index])[1] = index
+    fills = [call for call in calls if isinstance(call.spec, Border)]
+    counts = Counter(call.buffers[0][0] for call in fills)
+    latest: dict[Border, Buffer] = {}
+    heirs: dict[Buffer, Buffer] = {}
+    for call in fills:
+        buffer, earlier = call.buffers[0][0], latest.get(call.spec)
+        if counts[buffer] == 1:
+            if earlier and 0 < lifetimes[buffer][0] - lifetimes[earlier][1] <= _LONGEST_VACANCY:
+                heirs[buffer] = heirs.get(earlier, earlier)
+            latest[call.spec] = buffer
+    kept = [call for call in calls if not (isinstance(call.spec, Border) and call.buffers[0][0] in heirs)]
+    for call in kept:
+        call.buffers = [(heirs.get(buffer, buffer), offset) for buffer, offset in call.buffers]
+    return kept
 
 
 class _CpuScheduler(Scheduler):
