@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
+from tests.packaging.onnx_samples import sample_models
 from tests.support.demo import ROOT
 from tests.support.tflite_cases import all_cases
 from tests.support.tflite_programs import all_programs
@@ -142,6 +143,8 @@ def onnx_rows():
             findings.add([name], graph_of(case.model.SerializeToString(), arrays, has_weights=name in WEIGHTED))
         except UnsupportedError:
             continue
+    for name, data in sample_models().items():
+        findings.add([name], graph_of(data, []))
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     functions = {name for name in standard if name in findings and is_standard_function("", name, table.NEWEST_OPSET)}
     notes = dict.fromkeys(functions, "") | {name: entry.note for name, entry in table.OPERATORS.items()}
@@ -165,14 +168,12 @@ def page():
         INTRODUCTION,
         "## TFLite\n\n[TFLite models](tflite.md) has the storage forms and what is refused.\n",
         markdown_table(["Operator", "Types", "cpu", "opencl"], tflite_rows()),
-        "## ONNX\n\nThe types are those of the first input in the node tests of the `onnx` package. Most operators also"
-        " take others, and\nquantized tensors as [ONNX models](onnx.md#quantized-models) describes.\n"
+        "## ONNX\n",
+        "The types are those of the first input in the test models, which are mostly the `onnx` package's node tests.\n"
+        "Most operators also take others, and quantized tensors as [ONNX models](onnx.md#quantized-models) describes.\n"
         f"The inputs after the first are taken to be constants for {', '.join(WEIGHTED)}.\n",
-        markdown_table(["Operator", "Tested types", "cpu", "opencl", "Limits"], [r for r in rows if "." not in r[0]]),
+        markdown_table(["Operator", "Tested types", "cpu", "opencl", "Limits"], rows),
         f"Not implemented: {', '.join(missing)}.\n",
-        "### ONNX Runtime's operators\n\nThe node tests do not cover them. They become"
-        " the same nodes as the standard ones.\n",
-        markdown_table(["Operator", "Limits"], [[row[0], row[-1]] for row in rows if "." in row[0]]),
     ]
     return "\n".join(parts)
 

@@ -1,0 +1,74 @@
+"""One-operator models for the ONNX operators that the node tests leave out. They are placed, and never run."""
+
+import numpy as np
+from onnx import helper, numpy_helper
+
+
+def floats(*shape):
+    return np.random.default_rng(0).uniform(0.5, 1, shape).astype(np.float32)
+
+
+def bytes_of(*shape):
+    return (255 * floats(*shape)).astype(np.uint8)
+
+
+ROWS, SEQUENCE, PICTURE, Q = floats(4, 16), floats(1, 4, 16), bytes_of(1, 4, 6, 6), [np.float32(0.1), np.uint8(128)]
+IDS, WEIGHTS, CHANNELS = np.ones((1, 4), np.int32), bytes_of(16, 16), floats(16)
+
+# The first input, the constants after it, and the attributes.
+STANDARD = {
+    "Multinomial": (ROWS, [], {}),
+    "RandomNormal": (None, [], {"shape": [4]}),
+    "RandomNormalLike": (ROWS, [], {}),
+    "RandomUniform": (None, [], {"shape": [4]}),
+    "RandomUniformLike": (ROWS, [], {}),
+    "SimplifiedLayerNormalization": (ROWS, [CHANNELS], {}),
+}
+MICROSOFT = {
+    "Attention": (SEQUENCE, [floats(16, 48), floats(48)], {"num_heads": 2}),
+    "BiasGelu": (ROWS, [CHANNELS], {}),
+    "DequantizeLinear": (PICTURE, Q, {}),
+    "DynamicQuantizeMatMul": (ROWS, [WEIGHTS, *Q], {}),
+    "EmbedLayerNormalization": (IDS, [IDS, ROWS, ROWS, ROWS, CHANNELS, CHANNELS], {}),
+    "FastGelu": (ROWS, [CHANNELS], {}),
+    "FusedMatMul": (ROWS, [ROWS], {"transB": 1}),
+    "Gelu": (ROWS, [], {}),
+    "GridSample": (floats(1, 4, 6, 6), [floats(1, 3, 3, 2)], {}),
+    "MatMulIntegerToFloat": (bytes_of(4, 16), [WEIGHTS, Q[0], Q[0], Q[1], Q[1]], {}),
+    "MatMulNBits": (ROWS, [bytes_of(4, 1, 8), floats(4)], {"K": 16, "N": 4, "bits": 4, "block_size": 16}),
+    "QGemm": (bytes_of(4, 16), [*Q, WEIGHTS, *Q, np.ones(16, np.int32), *Q], {}),
+    "QLinearAdd": (PICTURE, [*Q, PICTURE, *Q, *Q], {}),
+    "QLinearAveragePool": (PICTURE, [*Q, *Q], {"kernel_shape": [2, 2]}),
+    "QLinearGlobalAveragePool": (PICTURE, [*Q, *Q], {}),
+    "QLinearLeakyRelu": (PICTURE, [*Q, *Q], {}),
+    "QLinearMul": (PICTURE, [*Q, PICTURE, *Q, *Q], {}),
+    "QLinearReduceMean": (PICTURE, [*Q, *Q], {"axes": [2, 3]}),
+    "QLinearSigmoid": (PICTURE, [*Q, *Q], {}),
+    "QLinearSoftmax": (PICTURE, [*Q, *Q], {"axis": -1, "opset": 13}),
+    "QLinearWhere": (PICTURE > 200, [PICTURE, *Q, PICTURE, *Q, *Q], {}),
+    "QuantizeLinear": (ROWS, Q, {}),
+    "QuickGelu": (ROWS, [], {}),
+    "SkipLayerNormalization": (SEQUENCE, [SEQUENCE, CHANNELS, CHANNELS], {}),
+    "SkipSimplifiedLayerNormalization": (SEQUENCE, [SEQUENCE, CHANNELS], {}),
+    "TransposeMatMul": (ROWS, [ROWS], {"transB": 1}),
+}
+
+
+def model_of(operator, domain, x, constants, attributes, place=0):
+    """`place` is that of `x` among the inputs."""
+    stored = [numpy_helper.from_array(np.asarray(value), f"c{index}") for index, value in enumerate(constants)]
+    names, inputs = [tensor.name for tensor in stored], []
+    if x is not None:
+        names.insert(place, "x")
+        inputs.append(helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape))
+    node = helper.make_node(operator, names, ["y"], domain=domain, **attributes)
+    graph = helper.make_graph([node], operator, inputs, [helper.make_empty_tensor_value_info("y")], stored)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    return helper.make_model(graph, opset_imports=opsets).SerializeToString()
+
+
+def sample_models():
+    models = {name: model_of(name, "", *case) for name, case in STANDARD.items()}
+    models |= {f"com.microsoft.{name}": model_of(name, "com.microsoft", *case) for name, case in MICROSOFT.items()}
+    concat = model_of("QLinearConcat", "com.microsoft", PICTURE, [*Q, *Q, PICTURE, *Q], {"axis": 1}, place=2)
+    return models | {"com.microsoft.QLinearConcat": concat}
