@@ -38,7 +38,7 @@ def test_the_portable_instruction_set_agrees_with_reference(family):
 
 
 def test_unfused_kernels_agree_with_reference():
-    cases = kernel_cases("layer_chain", "normalization", "moves")[::2]
+    cases = kernel_cases("layer_chain", "normalization", "moves")[::2] + kernel_cases("shared_weights")
     found = [line for case in cases for line in case.differences(load_case(case, optimize=False, threads=1).run)]
     assert not found, "\n".join(found)
 

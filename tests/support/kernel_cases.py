@@ -25,6 +25,7 @@ _FAMILIES = {
     layers.depthwise: 21,
     layers.layer_chain: 7,
     layers.fully_connected: 33,
+    layers.shared_weights: 3,
     layers.long_sums: 4,
     layers.computed_product: 12,
     layers.pooling: 12,

@@ -129,6 +129,21 @@ def fully_connected(d):
     d.output(_activated(d, d.add(FullyConnected(output), x, weights, *_biases(d, x, weights))), SUMS)
 
 
+def shared_weights(d):
+    """One constant serves layers that need it packed in different ways."""
+    kind, side = d.turn(REAL_KINDS), d.choice([4, 9, 16])
+    x, other = (d.real((1, d.size(rows), 7, side), kind) for rows in (6, 1))
+    matrix, taps = _weights(d, x, (side, side)), _weights(d, x, (side, 3, 3, side))
+    bias = _biases(d, x, taps)
+    for source, stride, gap in ((x, 1, 1), (x, 2, 2), (other, 1, 1)):
+        window = Window.valid((3, 3), (stride, stride), (gap, gap)).same(source.shape[1:-1])
+        d.output(d.add(Conv(window, 1, d.encoding(x, 4)), source, taps, *bias), SUMS)
+    if matrix.type.is_per_axis:
+        matrix = d.constant(matrix.value, quantization=Quantization(matrix.quantization.scale[0]))
+    d.output(d.add(FullyConnected(d.encoding(x, 4)), x, matrix), SUMS)
+    d.output(d.add(MatMul(d.encoding(x, 4)), x, matrix), SUMS)
+
+
 def long_sums(d):
     """Sums of extreme products, which overflow 16 bits at once and may overflow 32."""
     kind = d.turn(["uint8", "int8", "int16", "uint8"])
