@@ -70,6 +70,16 @@ def test_a_free_size_can_be_fixed(ort):
     assert session.get_inputs()[0].shape == session.get_outputs()[0].shape == [5]
 
 
+@BOTH
+def test_bytes_with_a_folder_of_external_data(ort, tmp_path):
+    model = onnx.load_from_string(build("(float[2] x) => (float[2] y) { y = Mul(x, w) }", w=np.float32([2, 3])))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights", size_threshold=0)
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(tmp_path))
+    session = ort.InferenceSession((tmp_path / "model.onnx").read_bytes(), options)
+    assert session.run(None, {"x": [1, 2]})[0].tolist() == [2, 6]
+
+
 MISUSE = {
     "ValueError": lambda session: session.run(None, {}),
     "InvalidArgument type": lambda session: session.run(None, FEED | {"x": np.zeros((1, 2))}),

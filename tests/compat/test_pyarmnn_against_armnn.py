@@ -10,7 +10,8 @@ import pytest
 import ulna.compat.pyarmnn as ann
 from tests.compat import pyarmnn_programs as programs
 from tests.support.shared import SHARED, needs_shared
-from tests.support.tflite_checks import assert_close
+from tests.support.tflite_checks import assert_close, distance
+from tests.support.tflite_models import MODES, LiteRT
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 WRONG_IN_ARM_NN = {"normalization_within_nhwc"}  # It reads the tensor as NCHW.
@@ -46,11 +47,15 @@ def test_layer(answers, name, backend):
 
 @needs_shared
 def test_classification(tmp_path):
+    """Steps of difference add up over a whole model. The two must be as near as LiteRT's modes are to each other."""
     words, expected = arm_nn_answers(tmp_path, ["classification"])["classification"]
     found_words, found = programs.MODELS["classification"](ann, SHARED, backend="CpuAcc")
     assert found_words == words
     assert found.argmax() == expected.argmax()
-    assert_close(found, expected, steps=1)
+    model, photo = programs.MODELS["classification"].args
+    data, x = (SHARED / "models/tflite" / model).read_bytes(), np.load(SHARED / "inputs" / photo)
+    modes = [LiteRT(data, mode)(x)[0] for mode in MODES]
+    assert distance(found, expected) <= max(distance(a, b) for a in modes for b in modes)
 
 
 @needs_shared
@@ -58,5 +63,9 @@ def test_ssd_detection(tmp_path):
     words, *expected = arm_nn_answers(tmp_path, ["ssd"])["ssd"]
     found_words, *found = programs.MODELS["ssd"](ann, SHARED, backend="CpuAcc")
     assert found_words == words
-    for ours, theirs in zip(found, expected, strict=True):
-        assert_close(ours, theirs)
+    # The faint detections lie within a few steps of each other, so their order is not settled.
+    (boxes, classes, scores, count), is_confident = found, expected[2] > 0.5
+    assert is_confident.sum() == 2 and np.array_equal(scores > 0.5, is_confident) and count == expected[3]
+    assert_close(classes[is_confident], expected[1][is_confident])
+    for ours, theirs in ((boxes, expected[0]), (scores, expected[2])):
+        np.testing.assert_allclose(ours[is_confident], theirs[is_confident], atol=0.01)

@@ -98,6 +98,14 @@ def test_quantized_lstm_follows_its_formula():
     assert [y.item() for y in found] == [round(new_cell * 2**11), 128 + round(gate * np.tanh(new_cell) * 128)]
 
 
+def test_transposed_convolution_of_a_batch_to_a_given_shape():
+    x, weights = Value((2, 1, 2, 1)), Value((3, 1, 1, 1))
+    fields = {"StrideX": 2, "StrideY": 1, "DataLayout": NHWC, "OutputShapeEnabled": True, "OutputShape": [2, 1, 4, 3]}
+    expected = np.zeros((2, 1, 4, 3), np.float32)
+    expected[:, :, ::2] = x.array * weights.array.ravel()
+    assert_close(layer("TransposeConvolution2d", [x], [Value(expected.shape)], weights, **fields)(ann)[0], expected)
+
+
 def test_overlapping_views_are_both_filled():
     views = [((0, 0, 0), (2, 2, 4)), ((0, 1, 0), (2, 2, 4))]
     first, second = layer("Splitter", [X], [Value((2, 2, 4))] * 2, make=lambda ann: splitter(ann, views))(ann)

@@ -315,7 +315,7 @@ def _show_layers(results: Arrays, flags: _Flags) -> None:
 
 
 def _print_profile(model: Model, feed: Arrays, runs: int) -> None:
-    from ulna.compat.pyarmnn import IProfiler
+    from ulna.compat.pyarmnn._profiler import IProfiler
 
     profiler = IProfiler()
     profiler._record(model.profile(feed, runs))

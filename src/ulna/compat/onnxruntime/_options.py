@@ -30,7 +30,7 @@ class ExecutionOrder(enum.IntEnum):
 
 @dataclass(eq=False, slots=True)
 class SessionOptions:
-    """`intra_op_num_threads` and the sizes of free dimensions take effect. The rest only tunes ONNX Runtime."""
+    """`intra_op_num_threads`, free sizes and the folder of external data count. The rest only tunes ONNX Runtime."""
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0

@@ -6,6 +6,8 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from ulna.importers.files import open_model, read_model
 from ulna.importers.source import Source
 
 PROVIDER = "CPUExecutionProvider"
+_EXTERNAL_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 Names = Sequence[str] | None
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
@@ -52,6 +55,8 @@ class InferenceSession:
         self.set_providers(providers)
         with raising(_errors.NoSuchFile):
             file = read_model(path_or_bytes)
+        if file.folder is None and (folder := self._options._entries.get(_EXTERNAL_DATA_FOLDER)):
+            file = replace(file, folder=Path(folder).absolute(), link_folder=Path(folder).resolve())
         with raising(_errors.InvalidProtobuf):
             self._source = open_model(file)
         if self._source.format != "onnx":

@@ -48,9 +48,8 @@ class BackendOptions(list[BackendOption]):
     """Of these, only "NumberOfThreads" has an effect."""
 
     def __init__(self, backend: BackendId | BackendOptions | str) -> None:
-        is_copy = isinstance(backend, BackendOptions)
         super().__init__(backend if isinstance(backend, BackendOptions) else ())
-        self._backend: BackendId = backend._backend if is_copy else BackendId(str(backend))  # type: ignore[union-attr]
+        self._backend: BackendId = backend._backend if isinstance(backend, BackendOptions) else BackendId(str(backend))
 
     def GetBackendId(self) -> BackendId:
         return self._backend
@@ -89,14 +88,23 @@ class CreationOptions:
     m_BackendOptions: Sequence[BackendOptions] = ()
 
 
-@dataclass
 class INetworkProperties:
-    """Only `m_ProfilingEnabled` has an effect. The two arguments of 20.08 are about importing memory, and have none."""
+    """Takes the last release's arguments, or 20.08's two switches. Only `profilingEnabled` has an effect."""
 
-    m_AsyncEnabled: bool = False
-    m_InputSource: int = ann.MemorySource_Undefined
-    m_OutputSource: int = ann.MemorySource_Undefined
-    m_ProfilingEnabled: bool = False
-    m_OutputNetworkDetailsMethod: int = ann.ProfilingDetailsMethod_Undefined
-    m_ImportEnabled: bool = False
-    m_ExportEnabled: bool = False
+    def __init__(
+        self,
+        asyncEnabled: bool = False,
+        inputSource: int = ann.MemorySource_Undefined,
+        outputSource: int | None = None,
+        profilingEnabled: bool = False,
+        detailsMethod: int = ann.ProfilingDetailsMethod_Undefined,
+        *,
+        importEnabled: bool = False,
+        exportEnabled: bool = False,
+    ) -> None:
+        if outputSource is None:
+            asyncEnabled, inputSource, outputSource = False, asyncEnabled or importEnabled, inputSource or exportEnabled
+        self.m_AsyncEnabled, self.m_ProfilingEnabled = asyncEnabled, profilingEnabled
+        self.m_InputSource, self.m_OutputSource = int(inputSource), int(outputSource)
+        self.m_ImportEnabled, self.m_ExportEnabled = bool(inputSource), bool(outputSource)
+        self.m_OutputNetworkDetailsMethod = detailsMethod

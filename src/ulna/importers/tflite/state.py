@@ -104,6 +104,7 @@ class Variables:
         if declared not in self.values:
             kind = TensorType(fixed(shape), dtype_of(declared), quantization_of(declared))
             check_type(emit.limits, kind)
+            emit.budget.require(int(kind.nbytes), "a variable's first value")
             zeros = np.full(fixed(shape), zero_points_of(kind.quantization, kind.rank), kind.dtype)
             self._add_state(declared, declared.name, kind, zeros)
         return reshape(emit, self.values[declared], shape)

@@ -7,7 +7,7 @@ from collections.abc import Container
 from ulna.errors import ModelError
 from ulna.importers.tflite.call import options_of
 from ulna.importers.tflite.model import FileModel, FileOperator, Subgraph, item_at
-from ulna.ir.limits import Limits, check_limit
+from ulna.ir.limits import Limits, check_expansion, check_limit
 
 _CALLERS = {"IF", "WHILE", "CALL_ONCE", "STABLEHLO_COMPOSITE"}
 
@@ -37,9 +37,10 @@ def reachable(model: FileModel, entry: Subgraph, skipped: Container[str] = ()) -
 
 def check_calls(model: FileModel, entry: Subgraph, limits: Limits) -> None:
     """Refuses recursion, deep nesting, and calls that multiply into too many nodes, before any is emitted."""
-    nodes, depth = _nodes_and_depth(model, (entry,), limits, {})
+    measured: dict[Subgraph, tuple[int, int]] = {}
+    nodes, depth = _nodes_and_depth(model, (entry,), limits, measured)
     check_limit(limits, "nesting", depth, "the depth of subgraphs")
-    check_limit(limits, "nodes", nodes, "the number of nodes")
+    check_expansion(limits, nodes, sum(len(subgraph.operators) for subgraph in measured))
 
 
 def _nodes_and_depth(

@@ -28,6 +28,7 @@ class Translation:
         self.request = request
         self.variables = Variables(model, entry, emit)
         self.quantization_of = functools.cache(quantization_of)
+        self._budget = emit.budget
         self._constants: dict[FileTensor, Tensor] = {}
         self._constant_bytes = self._translated_nodes = 0
 
@@ -35,6 +36,8 @@ class Translation:
         """One tensor however often a loop's body is emitted, so that its weights are packed once."""
         if tensor not in self._constants:
             constant = self._constants[tensor] = constant_of(tensor, subgraph, self.request.limits)
+            if tensor.sparsity and constant.value is not None:
+                self._budget.require_sparse(constant.value, len(tensor.data), str(tensor))
             self._constant_bytes += int(constant.type.nbytes)
             check_limit(self.request.limits, "memory", self._constant_bytes // 2, "half the bytes of the constants")
         return self._constants[tensor]

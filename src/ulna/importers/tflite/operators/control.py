@@ -12,7 +12,6 @@ from ulna.importers.tflite.state import resource_name
 from ulna.importers.tflite.storage import quantization_of
 from ulna.importers.tflite.subgraphs import callees
 from ulna.ir.graph import Graph, Tensor
-from ulna.ir.limits import Limits, check_limit
 from ulna.ir.op import check, evaluate_all
 from ulna.ops import flow
 from ulna.ops.compose import requantize
@@ -108,25 +107,26 @@ def _call_once(call: Call) -> list[Tensor]:
     if call.scope.subgraph is not variables.entry:
         raise UnsupportedError("an initializer that is called from another subgraph is not implemented")
     variables.initializers.add(initializer)
-    emit, outer = Emitter(limits=call.emit.limits), variables.values
+    emit, outer = Emitter(Graph(budget=call.emit.budget), call.emit.limits), variables.values
     variables.values = {}
     try:
         translation.run(initializer, emit, [])
         assigned = variables.values
     finally:
         variables.values = outer
-    values = _evaluate(emit.graph, emit.limits)
+    values = _evaluate(emit)
     for name, x in assigned.items():
         variables.initialize(str(name), x.type, values[x] if x.value is None else x.value)
     return []
 
 
-def _evaluate(graph: Graph, limits: Limits) -> dict[Tensor, NDArray]:
+def _evaluate(emit: Emitter) -> dict[Tensor, NDArray]:
     """The values that folding left for run time, such as a large fill."""
+    graph = emit.graph
     produced = [tensor for node in graph.nodes for tensor in node.outputs]
     if any(node.op.measured or node.op.subgraphs for node in graph.nodes):
         raise UnsupportedError("an initializer with control flow or data-dependent shapes is not implemented")
-    check_limit(limits, "memory", sum(int(tensor.type.nbytes) for tensor in produced), "the initializer's bytes")
+    emit.budget.require(sum(int(tensor.type.nbytes) for tensor in produced), "the initializer")
     values: dict[Tensor, NDArray] = {}
     for node in graph.nodes:
         inputs = [values[x] if x.value is None else x.value for x in node.inputs]
