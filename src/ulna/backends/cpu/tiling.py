@@ -17,7 +17,7 @@ from ulna.codegen.values import bytes_of
 from ulna.ir.sizes import Dim, Shape, Size, bounds, product
 
 _TILE_ELEMENTS = 2048  # enough to make the cost of starting a tile vanish
-_CACHED_WEIGHT_BYTES = 192 << 10  # well within a second-level cache, beside the activations that stream through it
+_CACHED_WEIGHT_BYTES = 128 << 10  # well within a second-level cache, beside the activations that stream through it
 _SMALLEST_GROUP_BYTES = 16 << 10  # Less is not worth another pass over the activations.
 _FEWEST_TILES = 16  # so that threads can share a call evenly
 _LONG = 1024  # what a free size is taken to be where its value decides only speed

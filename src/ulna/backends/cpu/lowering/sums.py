@@ -27,7 +27,7 @@ from ulna.ops.products import is_in_sum, multipliers, offsets
 if TYPE_CHECKING:
     from ulna.backends.common.schedule import Scheduler
 
-_MOST_CORRECTIONS = 0.16  # With extra steps for a larger share of the steps, words are as quick as bytes.
+_MOST_CORRECTIONS = 0.28  # With extra steps for a larger share of the steps, words are as quick as bytes.
 
 
 def _fit_32_bits(least: Any, most: Any) -> bool:
@@ -102,7 +102,7 @@ class Sums:
         sample = whole_steps(self._centred(self.weights[:32], np.int16), self.weights[0].size, byte_dot.depth)
         columns, steps = may_saturate(sample)
         share = len(set(zip((columns // 16).tolist(), steps.tolist()))) / (count_of(len(sample), 16) * sample.shape[1])
-        return self.weights.ndim < CORRECTION_WORDS and share < _MOST_CORRECTIONS * (3 if is_narrow else 1)
+        return self.weights.ndim < CORRECTION_WORDS and share < _MOST_CORRECTIONS * (2 if is_narrow else 1)
 
     def _centred(self, weights: NDArray, dtype: type) -> NDArray:
         rows = weights.reshape(len(weights), -1)
