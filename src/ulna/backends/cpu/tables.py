@@ -21,6 +21,11 @@ _CHUNK_CYCLES = 12_000
 _CHUNKS_PER_THREAD = 16
 
 
+def _within_a_word(size: int) -> int:
+    """Only the stride of an axis with one element, or a size that the memory limit refuses, can be larger."""
+    return max(min(size, 2**62), -(2**62))
+
+
 class _Column:
     """Integers of which some are free sizes. Filling them in evaluates each distinct size once."""
 
@@ -35,7 +40,7 @@ class _Column:
         if not self._places:
             return self._fixed
         filled = self._fixed.copy()
-        filled[self._places] = np.array([min(sizes[size], 2**62) for size in self._sizes], np.int64)[self._picks]
+        filled[self._places] = np.array([_within_a_word(sizes[size]) for size in self._sizes], np.int64)[self._picks]
         return filled
 
 

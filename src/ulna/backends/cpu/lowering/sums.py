@@ -58,40 +58,43 @@ class Sums:
         if self.x.type.is_float and self._weights.quantization and weights is None:
             raise Unlowerable("quantized weights for floats must be constants")
         self._zero_points = zero_points_of(self._weights.quantization).ravel()
-        self._is_bias_late = False
-        self.dot = self._choose_dot(isa, depth)
+        self.dot, self._is_bias_late = self._choose_dot(isa, depth)
         if takes_bytes and self.dot is isa.word_dot and isa.byte_dot and self._suits(isa.byte_dot, is_narrow):
             self.dot = isa.byte_dot
         self.storage = self._choose_storage()
         self._shifts = self._weight_shifts()
-        self.is_narrow = is_narrow and self._weights.dtype == np.int8 and not self._zero_points.any()
-        self.is_narrow &= self.dot.weight != "i8"
+        self.is_narrow = is_narrow and self._are_centred_bytes and self.dot.weight != "i8"
 
-    def _choose_dot(self, isa: Isa, depth: Size) -> Dot:
+    @property
+    def _are_centred_bytes(self) -> bool:
+        return self._weights.dtype == np.int8 and not self._zero_points.any()
+
+    def _choose_dot(self, isa: Isa, depth: Size) -> tuple[Dot, bool]:
+        """The dot, and whether the bias is too large for its sums, and so is added afterwards in float64."""
         if self.x.type.is_float:
-            return isa.float_dot
-        if max(self.x.dtype.itemsize, self._weights.dtype.itemsize) > 2:
-            raise Unlowerable(f"there is no product of {self.x.dtype} and {self._weights.dtype}")
+            return isa.float_dot, False
         low, high = np.iinfo(self._weights.dtype).min, np.iinfo(self._weights.dtype).max
-        ends = (*value_range(self.x), low - int(self._zero_points.max()), high - int(self._zero_points.min()))
-        if min(ends) < -(2**15) or max(ends) >= 2**15:
-            if not self.x.quantization:
-                raise Unlowerable(f"there is no product of {self.x.dtype} and {self._weights.dtype}")
-            return isa.long_dot
+        weight_range = low - int(self._zero_points.max()), high - int(self._zero_points.min())
+        are_words = all(-(2**15) <= end < 2**15 for end in (*value_range(self.x), *weight_range))
         if not self.x.quantization:
-            return isa.word_dot
+            if not are_words:
+                raise Unlowerable(f"there is no product of {self.x.dtype} and {self._weights.dtype}")
+            return isa.word_dot, False
         # Only the whole sum must fit 32 bits: on the way it may wrap around and come back.
         bias = np.zeros(1) if self._summed_bias is None else self._summed_bias.astype(float)
-        most: Any = float(bounds(depth)[1] * max(map(abs, ends[:2])) * max(map(abs, ends[2:])))
+        most: Any = float(bounds(depth)[1] * max(map(abs, value_range(self.x))) * max(map(abs, weight_range)))
         least = -most
-        if most + np.abs(bias).max() >= 2**31 and self.weights is not None:
-            rows = self._centred(self.weights, np.int32)
-            positive, negative = np.maximum(rows, 0).sum(1, float), np.minimum(rows, 0).sum(1, float)
-            least, most = positive * ends[0] + negative * ends[1], positive * ends[1] + negative * ends[0]
-        if not _fit_32_bits(least, most) or np.abs(bias).max() >= 2**52:
-            return isa.long_dot
-        self._is_bias_late = not _fit_32_bits(least + bias, most + bias)  # It is then added in float64, exactly.
-        return isa.word_dot
+        if not _fit_32_bits(least + bias, most + bias) and self.weights is not None:
+            least, most = self._sum_ranges(self.weights)
+        if not are_words or not _fit_32_bits(least, most) or np.abs(bias).max() >= 2**52:
+            return isa.long_dot, False
+        return isa.word_dot, not _fit_32_bits(least + bias, most + bias)
+
+    def _sum_ranges(self, weights: NDArray) -> tuple[NDArray, NDArray]:
+        """The least and the greatest sum of each channel, for any input."""
+        rows, (low, high) = self._centred(weights, np.int32), value_range(self.x)
+        positive, negative = np.maximum(rows, 0).sum(1, float), np.minimum(rows, 0).sum(1, float)
+        return positive * low + negative * high, positive * high + negative * low
 
     def _suits(self, byte_dot: Dot, is_narrow: bool) -> bool:
         if self.weights is None or self.x.dtype.itemsize + self._weights.dtype.itemsize > 2:
@@ -117,8 +120,7 @@ class Sums:
 
     def _weight_shifts(self) -> NDArray:
         """What is taken off each channel's weights: the zero point, or if that leaves no byte, what does."""
-        is_centred = self._weights.dtype == np.int8 and not self._zero_points.any()
-        if self.dot.weight != "i8" or self.dot.saturates or self.weights is None or is_centred:
+        if self.dot.weight != "i8" or self.dot.saturates or self.weights is None or self._are_centred_bytes:
             return self._zero_points
         rows = self.weights.reshape(len(self.weights), -1)
         return np.clip(self._zero_points, rows.max(1).astype(int) - 127, rows.min(1).astype(int) + 128)
@@ -140,7 +142,8 @@ class Sums:
     @property
     def key(self) -> tuple:
         """Nodes with equal keys can share their packed weights."""
-        return self._weights, self._bias, self.x.quantization, self.dot, self.storage, self.is_narrow
+        is_transposed = self.weights is not self._weights.value
+        return self._weights, is_transposed, self._bias, self._is_bias_late, self.dot, self.storage, self.is_narrow
 
     def stored_weights(self) -> NDArray:
         """The weights as the kernel multiplies them, as [outputs, everything else]."""
