@@ -19,7 +19,7 @@ from ulna.codegen.kernels.product import Product, Weights
 from ulna.export.targets import choose_target
 from ulna.native.compiler import compile_module
 
-CORES = ("cortex-a53", "cortex-a72", "cortex-a55", "cortex-a76", "neoverse-v1")
+CORES = ("cortex-a53", "cortex-a72", "cortex-a55", "cortex-a76", "neoverse-n1", "neoverse-v1")
 GOAL = 0.85
 _MULTIPLY = re.compile(r"(fmla|smlal|sdot|smmla)2?\s")
 _DEPTH, _TURNS = 512, 200
