@@ -245,7 +245,38 @@ def _others():
     }
 
 
-LAYERS = _founding() | _pictures(NHWC) | _pictures(NCHW) | _others()
+def _quantized():
+    """Layers in uint8, with another scale going out than coming in."""
+    x, other = Value((1, 4, 6, 3), U8, 0.047, 100), Value((1, 4, 6, 3), U8, 0.031, 7)
+    window = {"StrideX": 2, "StrideY": 2, "DataLayout": NHWC}
+
+    def on(kind, shape, *constants, inputs=(x,), **fields):
+        return layer(kind, inputs, [Value(shape, U8, 0.061, 90)], *constants, **fields)
+
+    def joined(ann):
+        return ann.CreateDescriptorForConcatenation([ann.TensorShape(x.shape)] * 2, 3)
+
+    pool = partial(on, "Pooling2d", (1, 2, 3, 3), PoolWidth=3, PoolHeight=3, PadLeft=1, PadTop=1, **window)
+    weights, binary = (
+        partial(Value, dtype=U8, scale=0.003, offset=128),
+        ["Subtraction", "Multiplication", "Division", "Maximum", "Prelu"],
+    )
+    programs = {
+        **{kind: on(kind, x.shape, inputs=(x, other)) for kind in binary},
+        **{f"activation_{n}": on("Activation", x.shape, Function=n, A=2, B=-0.4) for n in (1, 2, 3, 4, 6, 11)},
+        **{f"pool_{kind}": pool(PoolType=kind, PaddingMethod=0) for kind in range(3)},
+        "softmax": on("Softmax", x.shape, Beta=0.5),
+        "mean": on("Mean", (1, 3), Axis=[1, 2]),
+        "resize": on("Resize", (1, 7, 5, 3), TargetHeight=7, TargetWidth=5, Method=0, DataLayout=NHWC),
+        "concat": on("Concat", (1, 4, 6, 6), inputs=(x, other), make=joined),
+        "l2_normalization": on("L2Normalization", x.shape, DataLayout=NHWC),
+        "depthwise": on("DepthwiseConvolution2d", (1, 2, 3, 6), weights((2, 3, 2, 2)), **window),
+        "transpose_convolution": on("TransposeConvolution2d", (1, 8, 12, 2), weights((2, 2, 2, 3)), **window),
+    }
+    return {f"requantized_{name}": program for name, program in programs.items()}
+
+
+LAYERS = _founding() | _pictures(NHWC) | _pictures(NCHW) | _others() | _quantized()
 FOUNDING = list(_founding())
 
 

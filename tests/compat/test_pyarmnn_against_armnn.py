@@ -40,6 +40,7 @@ def answers(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "backend"), [*((name, "CpuRef") for name in LAYERS), *((name, "CpuAcc") for name in programs.FOUNDING)]
 )
+@pytest.mark.filterwarnings("ignore:as in Arm NN, the output of the softmax")
 def test_layer(answers, name, backend):
     for found, expected in zip(programs.LAYERS[name](ann, backend=backend), answers[name], strict=True):
         assert_close(found, expected)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -86,13 +87,23 @@ def cast(step: Step) -> Tensor:
     return step.builder.cast(x, DTYPES[step.declared.GetDataType()])
 
 
-def softmax(step: Step, log: bool = False) -> Tensor:
+def softmax(step: Step) -> Tensor:
+    """Arm NN overrules the declared quantization of a uint8 result, and programs have come to rely on that."""
+    info = step.layer._outputs[0].GetTensorInfo()
+    if info.GetDataType() == ann.DataType_QAsymmU8 and quantization_of(info) != Quantization(1 / 256):
+        warnings.warn(f"as in Arm NN, the output of {step.layer} gets the scale 1/256 and the offset 0", stacklevel=1)
+        info.SetQuantizationScale(1 / 256)
+        info.SetQuantizationOffset(0)
+    return _softmax(step, log=False)
+
+
+def _softmax(step: Step, log: bool) -> Tensor:
     (x,), output = step.operands()
     return step.builder.softmax(x, step.descriptor.m_Axis, beta=step.descriptor.m_Beta, log=log, output=output)
 
 
 def log_softmax(step: Step) -> Tensor:
-    return softmax(step, log=True)
+    return _softmax(step, log=True)
 
 
 def arg_min_max(step: Step) -> Tensor:
