@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ulna.backends.common import lowering as shared
 from ulna.backends.common.expressions import Expr, computed_as, flatten, given, load, quantize
 from ulna.backends.common.lowering.products import check_product, finish_sums, per_channel, sums_fit_32_bits
-from ulna.backends.common.lowering.types import is_depthwise, require_computable, scale_of
+from ulna.backends.common.lowering.types import require_computable, scale_of
 from ulna.backends.common.schedule import Scheduler
 from ulna.backends.common.tasks import Anchor, Task, Unlowerable, Wish
 from ulna.backends.common.views import Storage, View
@@ -119,8 +119,10 @@ class _Product(_Tiled):
         self._weights = weights = node.inputs[1]
         self._matrix = _constant_matrix(node)
         check_product(node, self._matrix is not None)
-        self._is_depthwise = isinstance(node.op, Conv) and is_depthwise(node) and len(weights.value) == node.op.groups  # type: ignore[arg-type]
-        self._groups = 1 if self._is_depthwise else getattr(node.op, "groups", 1)
+        groups = node.op.groups if isinstance(node.op, Conv) else 1
+        # With a depth multiplier, a depthwise convolution is run as any other with groups.
+        self._is_depthwise = groups > 1 and (weights.shape[0], weights.shape[-1]) == (groups, 1)
+        self._groups = 1 if self._is_depthwise else groups
         self._lanes = lanes_for(node.output.shape[-1] // self._groups, features.lanes)
         self._depth = product(weights.shape[1:]) if self.window else self.x.shape[-1]
         self._element = "f32" if self.x.type.is_float else "i32"
@@ -136,13 +138,10 @@ class _Product(_Tiled):
         if self._uses_dot:
             total = self._corrected(scheduler, total)
         for bias in self.node.inputs[2:]:
-            if self.x.type.is_float or is_in_sum(bias.type):
-                is_constant = bias.value is not None
-                total += (
-                    per_channel(scheduler, bias.value, self._element)
-                    if is_constant
-                    else scheduler.expression(bias).to(self._element)
-                )
+            if bias.value is None:
+                total += scheduler.expression(bias).to(self._element)
+            elif self.x.type.is_float or is_in_sum(bias.type):
+                total += per_channel(scheduler, bias.value, self._element)
         return finish_sums(scheduler, self.node, total)
 
     def _corrected(self, scheduler: Scheduler, dots: Expr) -> Expr:
@@ -198,9 +197,8 @@ class _Product(_Tiled):
         matrix, quantization = self._matrix, self._weights.quantization
         if self.x.type.is_float:
             return dequantize(matrix, replace(quantization, axis=0)) if quantization else matrix
-        return matrix.astype(np.int32) - (
-            _sign_shift(self._weights) if self._uses_dot else self._zero_points.astype(np.int32)
-        )
+        shifts = _sign_shift(self._weights) if self._uses_dot else self._zero_points.astype(np.int32)
+        return matrix.astype(np.int32) - shifts
 
     def _weight_storage(self) -> Storage:
         if self.x.type.is_float:
