@@ -87,6 +87,13 @@ def test_concurrent_runs_of_many_sizes_share_one_program(device):
     assert not model._variants._special
 
 
+def test_runs_of_a_fixed_model_plan_nothing(device, monkeypatch):
+    model = ulna.load(FIXED, backends=["opencl"])
+    monkeypatch.delattr(Tuner, "launches")
+    for seed in range(3):
+        np.testing.assert_allclose(model.run(picture(seed))["y0"], expected(picture(seed)), atol=1e-4)
+
+
 def test_a_second_load_neither_builds_nor_tunes(device, tmp_path, monkeypatch):
     monkeypatch.setenv("ULNA_CACHE", str(tmp_path))
     reports = []

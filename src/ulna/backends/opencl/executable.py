@@ -77,7 +77,7 @@ class OpenClExecutable:
             is_free = any(isinstance(size, Dim) for size in (*shapes, *(b.nbytes for b in self._placed)))
             if not (is_free or self._free or self.tables):
                 self._spare = [OpenClRunner(self)]
-                self._spare[0].bind(Sizes(SizeSpace()))
+                self._spare[0].prepare(Sizes(SizeSpace()))
 
     def _upload_constants(self) -> object:
         self.device.check_fits(self._constant_bytes, "the block of weights")

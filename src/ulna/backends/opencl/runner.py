@@ -33,7 +33,7 @@ class OpenClRunner:
         self._arena: Any = None
         self._key: tuple[int, ...] | None = None
 
-    def bind(self, sizes: Sizes) -> None:
+    def prepare(self, sizes: Sizes) -> None:
         """Points the kernels at the memory for these sizes."""
         self._key, executable = None, self._executable
         self._offsets, arena_bytes = executable.plan(sizes)
@@ -88,7 +88,7 @@ class OpenClRunner:
     ) -> list[NDArray]:
         with self._device.errors():
             if sizes.key != self._key:
-                self.bind(sizes)
+                self.prepare(sizes)
             targets = out or [None] * len(self._results)
             results = [np.empty(*kind) if array is None else array for array, kind in zip(targets, self._results)]
             queue, start = self._queue if trace is None else self._timed_queue, time.monotonic_ns()
