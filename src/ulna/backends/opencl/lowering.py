@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulna.backends.common import lowering as shared
-from ulna.backends.common.expressions import Expr, computed_as, flatten, given, load, quantize
-from ulna.backends.common.lowering.products import check_product, finish_sums, per_channel, sums_fit_32_bits
-from ulna.backends.common.lowering.types import require_computable, scale_of
+from ulna.backends.common.expressions import Expr, computed_as, flatten, given
+from ulna.backends.common.lowering.pooling import average_of
+from ulna.backends.common.lowering.products import check_product, finish_sums, per_channel, sum_range
+from ulna.backends.common.lowering.types import require_computable
 from ulna.backends.common.schedule import Scheduler
 from ulna.backends.common.tasks import Anchor, Task, Unlowerable, Wish
 from ulna.backends.common.views import Storage, View
@@ -90,18 +91,8 @@ class _Pool(_Tiled):
             self._element = "i64"
 
     def expression(self, scheduler: Scheduler) -> Expr:
-        op, total, space = self.node.op, given("sum", self._element), self.x.shape[1:-1]
-        if not isinstance(op, AveragePool):
-            return total - self._storage.offset
-        counts: Any = self._taps
-        if op.window.is_padded and op.counted_padding != op.window.padding:
-            shape = (*self.node.output.shape[1:-1], 1)
-            on = (*space, *sum((*op.window.padding, *op.counted_padding), ()))
-            counts = load(scheduler.table(shape, "f", lambda sizes: sizes.fix(op).counts(sizes.shape(space)), on))
-        if op.output is None:
-            return total / counts
-        sums = (total - self._taps * self._storage.offset).to("f32")
-        return quantize(sums * (scale_of(self.x) / scale_of(self.node.output)) / counts, op.output)
+        total, offset = given("sum", self._element), self._storage.offset
+        return total - offset if self._is_max else average_of(scheduler, self.node, total, offset)
 
     def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
         x = scheduler.read(self.x, Wish())
@@ -126,7 +117,7 @@ class _Product(_Tiled):
         self._lanes = lanes_for(node.output.shape[-1] // self._groups, features.lanes)
         self._depth = product(weights.shape[1:]) if self.window else self.x.shape[-1]
         self._element = "f32" if self.x.type.is_float else "i32"
-        if self.x.quantization and not sums_fit_32_bits(node, self._matrix, self._depth):
+        if self.x.quantization and not sum_range(node, self._matrix, self._depth).fits_with_bias:
             self._element = "i64"
         are_bytes = self._element == "i32" and self.x.dtype.itemsize == weights.dtype.itemsize == 1
         has_runs = self._matrix is not None and self._matrix.shape[-1] > 1

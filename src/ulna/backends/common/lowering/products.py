@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from ulna.backends.common.expressions import Expr, constant, load, quantize
 from ulna.backends.common.lowering.types import require_computable, value_range
 from ulna.backends.common.tasks import Unlowerable
-from ulna.backends.common.views import dtype_of
-from ulna.ir.graph import Node
+from ulna.backends.common.views import Storage, dtype_of
+from ulna.ir.graph import Node, Tensor
 from ulna.ir.quantization import zero_points_of
 from ulna.ir.sizes import Size, bounds
 from ulna.ops.products import is_in_sum, multipliers, offsets
@@ -33,27 +33,50 @@ def check_product(node: Node, has_constant_weights: bool) -> None:
         raise Unlowerable(f"there is no product of {x.dtype} and {weights.dtype}")
 
 
-def sums_fit_32_bits(node: Node, matrix: NDArray | None, depth: Size) -> bool:
-    """Only the whole sum must fit: on the way it may wrap around and come back.
+class SumRange(NamedTuple):
+    """Bounds on a quantized product's sums for any input, and its bias: each one number, or one for each channel.
 
-    `matrix` holds constant weights, with the output channels first.
+    Only the whole sum must fit 32 bits: on the way it may wrap around and come back.
     """
+
+    least: Any
+    most: Any
+    bias: NDArray
+
+    @property
+    def fits(self) -> bool:
+        return bool(np.min(self.least) >= -(2**31) and np.max(self.most) < 2**31)
+
+    @property
+    def fits_with_bias(self) -> bool:
+        return self._replace(least=self.least + self.bias, most=self.most + self.bias).fits
+
+
+def weight_range(weights: Tensor) -> tuple[int, int]:
+    """The least and the greatest that integer weights can be, less their zero point."""
+    zero_points, limits = zero_points_of(weights.quantization), np.iinfo(weights.dtype)
+    return limits.min - int(zero_points.max()), limits.max - int(zero_points.min())
+
+
+def sum_range(node: Node, matrix: NDArray | None, depth: Size) -> SumRange:
+    """`matrix` holds constant weights, with the output channels first. It is read only if the types leave doubt."""
     x, weights, *rest = node.inputs
-    zero_points, limits = zero_points_of(weights.quantization).ravel(), np.iinfo(weights.dtype)
-    largest = max(map(abs, value_range(x)))
-    largest_weight = max(int(zero_points.max()) - limits.min, limits.max - int(zero_points.min()))
-    bias = np.abs(np.asarray(rest[0].value, float)) if rest and is_in_sum(rest[0].type) else np.zeros(1)
-    if bounds(depth)[1] * largest * largest_weight + bias.max() < 2**31:
-        return True
-    if matrix is None:
-        return False
-    rows = matrix.reshape(len(matrix), -1).astype(np.int32) - zero_points[:, None]
-    return bool((np.abs(rows).sum(1) * float(largest) + bias).max() < 2**31)
+    bias = np.asarray(rest[0].value, float) if rest and is_in_sum(rest[0].type) else np.zeros(1)
+    low, high = value_range(x)
+    largest = float(bounds(depth)[1] * max(-low, high) * max(map(abs, weight_range(weights))))
+    by_types = SumRange(-largest, largest, bias)
+    if matrix is None or by_types.fits_with_bias:
+        return by_types
+    rows = matrix.reshape(len(matrix), -1).astype(np.int32) - zero_points_of(weights.quantization).reshape(-1, 1)
+    positive, negative = np.maximum(rows, 0).sum(1, float), np.minimum(rows, 0).sum(1, float)
+    return SumRange(positive * low + negative * high, positive * high + negative * low, bias)
 
 
 def per_channel(scheduler: Scheduler, values: Any, element: str) -> Expr:
     array = np.asarray(values, dtype_of(element)).ravel()
-    return constant(array[0], element) if array.size == 1 else load(scheduler.constant(array))
+    if array.size == 1:
+        return constant(array[0], element)
+    return load(scheduler.constant(array)._replace(storage=Storage(element)))
 
 
 def finish_sums(scheduler: Scheduler, node: Node, total: Expr) -> Expr:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.common.expressions import Expr, computed_as, flatten, given, load, quantize
+from ulna.backends.common.expressions import Expr, computed_as, flatten, given
 from ulna.backends.common.layout import arena_view
-from ulna.backends.common.lowering.types import require_computable, scale_of, value_range
+from ulna.backends.common.lowering.pooling import average_of
+from ulna.backends.common.lowering.types import require_computable, value_range
 from ulna.backends.common.tasks import Anchor, Unlowerable, Wish
 from ulna.backends.common.views import Buffer, View
 from ulna.backends.cpu.lowering.packing import PADDING, by_lane, pack_panels
@@ -167,18 +168,9 @@ class _AveragePool(_Sliding):
         return Wish(None, border_of(self.window))
 
     def expression(self, scheduler: Scheduler) -> Expr:
-        op, space, taps = self.node.op, self.x.shape[1:-1], math.prod(self.window.kernel)
-        assert isinstance(op, AveragePool)
         self._input = self._read(scheduler)
-        counts: Any = taps
-        if self.window.is_padded and op.counted_padding != self.window.padding:
-            shape = (*self.node.output.shape[1:-1], 1)
-            on = (*space, *sum((*self.window.padding, *op.counted_padding), ()))
-            counts = load(scheduler.table(shape, "f", lambda sizes: sizes.fix(op).counts(sizes.shape(space)), on))
-        if op.output is None:
-            return given("sum", "f32") / counts
-        sums = (given("sum", "i32") - taps * self._input.storage.offset).to("f32")
-        return quantize(sums * (scale_of(self.x) / scale_of(self.node.output)) / counts, op.output)
+        element, offset = self._input.storage
+        return average_of(scheduler, self.node, given("sum", computed_as(element)), offset)
 
     def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
         total = computed_as(self._input.storage.element)

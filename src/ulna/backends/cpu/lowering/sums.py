@@ -6,13 +6,14 @@ their zero point could be taken out ahead of time. This module makes the result 
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.common.expressions import Expr, constant, given, load, quantize
-from ulna.backends.common.lowering.types import require_computable, value_range
+from ulna.backends.common.expressions import Expr, given
+from ulna.backends.common.lowering.products import check_product, finish_sums, per_channel, sum_range, weight_range
+from ulna.backends.common.lowering.types import value_range
 from ulna.backends.common.tasks import Unlowerable
 from ulna.backends.common.views import Storage, dtype_of
 from ulna.backends.cpu.lowering.packing import may_saturate, whole_steps
@@ -20,18 +21,14 @@ from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import count_of
 from ulna.codegen.kernels.product import CORRECTION_WORDS
 from ulna.ir.graph import Node
-from ulna.ir.quantization import Encoding, scales_of, zero_points_of
-from ulna.ir.sizes import Size, bounds
-from ulna.ops.products import is_in_sum, multipliers, offsets
+from ulna.ir.quantization import scales_of, zero_points_of
+from ulna.ir.sizes import Size
+from ulna.ops.products import is_in_sum
 
 if TYPE_CHECKING:
     from ulna.backends.common.schedule import Scheduler
 
 _MOST_CORRECTIONS = 0.28  # With extra steps for a larger share of the steps, words are as quick as bytes.
-
-
-def _fit_32_bits(least: Any, most: Any) -> bool:
-    return bool(np.min(least) >= -(2**31) and np.max(most) < 2**31)
 
 
 class Sums:
@@ -48,15 +45,8 @@ class Sums:
     ) -> None:
         self.x, self._weights, *bias = node.inputs
         self._bias = bias[0] if bias else None
-        self._output: Encoding | None = node.op.output  # type: ignore[attr-defined]
-        self.weights = weights
-        require_computable(self.x, self._weights, node.output)
-        if self._bias and self._bias.value is None:
-            require_computable(self._bias)
-            if self.x.quantization:
-                raise Unlowerable("the bias of a quantized product must be a constant")
-        if self.x.type.is_float and self._weights.quantization and weights is None:
-            raise Unlowerable("quantized weights for floats must be constants")
+        self._node, self.weights = node, weights
+        check_product(node, weights is not None)
         self._zero_points = zero_points_of(self._weights.quantization).ravel()
         self.dot, self._is_bias_late = self._choose_dot(isa, depth)
         if takes_bytes and self.dot is isa.word_dot and isa.byte_dot and self._suits(isa.byte_dot, is_narrow):
@@ -73,28 +63,15 @@ class Sums:
         """The dot, and whether the bias is too large for its sums, and so is added afterwards in float64."""
         if self.x.type.is_float:
             return isa.float_dot, False
-        low, high = np.iinfo(self._weights.dtype).min, np.iinfo(self._weights.dtype).max
-        weight_range = low - int(self._zero_points.max()), high - int(self._zero_points.min())
-        are_words = all(-(2**15) <= end < 2**15 for end in (*value_range(self.x), *weight_range))
+        are_words = all(-(2**15) <= end < 2**15 for end in (*value_range(self.x), *weight_range(self._weights)))
         if not self.x.quantization:
             if not are_words:
                 raise Unlowerable(f"there is no product of {self.x.dtype} and {self._weights.dtype}")
             return isa.word_dot, False
-        # Only the whole sum must fit 32 bits: on the way it may wrap around and come back.
-        bias = np.zeros(1) if self._summed_bias is None else self._summed_bias.astype(float)
-        most: Any = float(bounds(depth)[1] * max(map(abs, value_range(self.x))) * max(map(abs, weight_range)))
-        least = -most
-        if not _fit_32_bits(least + bias, most + bias) and self.weights is not None:
-            least, most = self._sum_ranges(self.weights)
-        if not are_words or not _fit_32_bits(least, most) or np.abs(bias).max() >= 2**52:
+        sums = sum_range(self._node, self.weights, depth)
+        if not are_words or not sums.fits or np.abs(sums.bias).max() >= 2**52:
             return isa.long_dot, False
-        return isa.word_dot, not _fit_32_bits(least + bias, most + bias)
-
-    def _sum_ranges(self, weights: NDArray) -> tuple[NDArray, NDArray]:
-        """The least and the greatest sum of each channel, for any input."""
-        rows, (low, high) = self._centred(weights, np.int32), value_range(self.x)
-        positive, negative = np.maximum(rows, 0).sum(1, float), np.minimum(rows, 0).sum(1, float)
-        return positive * low + negative * high, positive * high + negative * low
+        return isa.word_dot, not sums.fits_with_bias
 
     def _suits(self, byte_dot: Dot, is_narrow: bool) -> bool:
         if self.weights is None or self.x.dtype.itemsize + self._weights.dtype.itemsize > 2:
@@ -173,27 +150,14 @@ class Sums:
         return self.x.type.is_float and self.is_narrow
 
     def expression(self, scheduler: Scheduler, has_first_values: bool = True) -> Expr:
-        def per_channel(values: Any, element: str) -> Expr:
-            array = np.asarray(values, dtype_of(element)).ravel()
-            return (
-                constant(array[0], element)
-                if array.size == 1
-                else load(scheduler.constant(array)._replace(storage=Storage(element)))
-            )
-
         total, bias = given("sum", self.dot.sum), self._bias
         if not self.x.type.is_float and (lacking := self._shifts - self._zero_points).any():
-            total += given("row_sum", "i32") * per_channel(lacking, "i32")
+            total += given("row_sum", "i32") * per_channel(scheduler, lacking, "i32")
         if self._is_scaled_after and self._weights.quantization:
-            total *= per_channel(scales_of(self._weights.quantization), "f32")
+            total *= per_channel(scheduler, scales_of(self._weights.quantization), "f32")
         is_started = has_first_values and self.weights is not None and not self._is_scaled_after
         if self._is_bias_late:
-            total = total.to("f64") + per_channel(self._summed_bias, "f64")
+            total = total.to("f64") + per_channel(scheduler, self._summed_bias, "f64")
         elif bias and not (is_started and bias.value is not None) and (self.x.type.is_float or is_in_sum(bias.type)):
             total += scheduler.expression(bias).to(total.element)
-        if not self.x.quantization:
-            return total
-        steps = total.to("f32") * per_channel(multipliers(self.x.type, self._weights.type, self._output), "f32")
-        if bias and bias.value is not None and not is_in_sum(bias.type):
-            steps += per_channel(offsets(bias.value, bias.type, self._output), "f32")
-        return quantize(steps, self._output) if self._output else steps
+        return finish_sums(scheduler, self._node, total)
