@@ -16,8 +16,8 @@ from ulna.codegen.isa import Isa
 from ulna.codegen.kernel import Kernel, Spec, split_arguments
 from ulna.ir.sizes import Dim, Size, Sizes
 
-_SHARED_CYCLES = 9_000  # A shorter call is over before sharing it has paid.
-_CHUNK_CYCLES = 12_000
+_SHARED_CYCLES = 4_500  # A shorter call is over before sharing it has paid.
+_CHUNK_CYCLES = 24_000
 _CHUNKS_PER_THREAD = 16
 
 
