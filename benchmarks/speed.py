@@ -75,9 +75,12 @@ def draw_chart(results, threads, path):
             ratios, height = [results[name][count].speed_up for name in names], 0.8 / len(threads)
             legend = f"{count} thread{'s' * (count > 1)}: {statistics.geometric_mean(ratios):.2f}x (geometric mean)"
             places = [row - 0.4 + (index + 0.5) * height for row in range(len(names))]
-            axes.barh(places, ratios, height, color=colour, label=legend)
+            axes.barh(places, [ratio - 1 for ratio in ratios], height, left=1, color=colour, label=legend)
         axes.set_yticks(range(len(names)), names, fontsize=8)
         axes.set(title=f"{title} models", xlabel="times as fast as the fastest peer", ylim=(len(names) - 0.4, -0.6))
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.set_xlim(left=min(0.9, *(results[name][count].speed_up for name in names for count in threads)))
         axes.axvline(1, color="#c0392b", linewidth=1)
         axes.legend(loc="lower right", fontsize=8, frameon=False)
         axes.spines[["top", "right"]].set_visible(False)
