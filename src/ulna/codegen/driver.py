@@ -72,6 +72,7 @@ class Team(enum.IntEnum):
 
 
 MOST_CHUNKS = 0xFFFF
+TIME_WORDS = _LINE  # Each start and end has cache lines of its own, or threads would slow each other by writing them.
 
 
 def team_words(threads: int) -> int:
@@ -115,7 +116,7 @@ class _Driver(Function):
         arguments = self.address(job, Job.ARGUMENTS) + self.number(record, Call.ARGUMENTS)
         scratch = self.address(job, Job.SCRATCH, "u8") + thread * self.number(job, Job.SCRATCH_STRIDE)
         is_timed = self.number(job, Job.TIMES).differs(0)
-        times = self.address(job, Job.TIMES) + (call * self.number(job, Job.THREADS) + thread) * 2
+        times = self.address(job, Job.TIMES) + (call * self.number(job, Job.THREADS) + thread) * TIME_WORDS
         with self.when(is_timed), self.when(times.load().equals(0)):
             times.store(self.now(job, Job.CLOCK))
         pointers = arguments.address, self.address(job, Job.BASES).base, scratch.address

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulna.backends.protocol import Closed, Staging, Timing
-from ulna.codegen.driver import Job
+from ulna.codegen.driver import TIME_WORDS, Job
 from ulna.codegen.kernel import Status
 from ulna.errors import InputError
 from ulna.ir.sizes import Sizes
@@ -168,7 +168,7 @@ class Binding:
         return self._plan.shared_cycles >= _WAKING_CYCLES or monotonic() - self._last_end < _STREAK_SECONDS
 
     def _run_timed(self, trace: list[Timing]) -> int:
-        times = np.zeros((len(self._plan.sized.calls), self._threads, 2), np.int64)
+        times = np.zeros((len(self._plan.sized.calls), self._threads, TIME_WORDS), np.int64)
         try:
             self._job[[Job.TIMES, Job.CLOCK, Job.CLOCK_ID]] = address_of(times), *clock_words()
             status = self._run_slices()
@@ -176,7 +176,7 @@ class Binding:
             self._job[Job.TIMES] = 0
         work = self._plan.work = self._plan.work or self._executable.work(self._sizes)
         calls, threads = np.nonzero(times[..., 0])
-        starts, ends = times[calls, threads].T.tolist()
+        starts, ends = times[calls, threads, :2].T.tolist()
         trace += map(Timing._make, zip(map(work.__getitem__, calls.tolist()), starts, ends, threads.tolist()))
         return status
 
