@@ -128,5 +128,6 @@ class WinogradConvolution(Anchor):
         dot, stored, matrix = self._sums.dot, self._sums.stored_weights(), self._transform.weight_matrix()
         taps = stored.reshape(len(stored), 9, -1).transpose(1, 0, 2).astype(np.float32, order="C")
         both_axes = np.kron(matrix, matrix) if dot.sum == "f32" else np.rint(np.kron(matrix, matrix))
-        planes = (both_axes.astype(np.float32) @ taps.reshape(9, -1)).reshape(-1, taps.shape[-1])
+        # Not `@`: a child that is forked while another thread is inside BLAS hangs in its own next call of it.
+        planes = np.einsum("pt,toc->poc", both_axes.astype(np.float32), taps).reshape(-1, taps.shape[-1])
         return planes.astype(dtype_of(dot.weight), copy=False), np.zeros(len(planes), dtype_of(dot.sum))
