@@ -84,10 +84,6 @@ class View(NamedTuple):
     def has_contiguous_rows(self) -> bool:
         return not self.shape or self.strides[-1] == 1 or self.shape[-1] == 1
 
-    @property
-    def is_dense(self) -> bool:
-        return all(n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense_strides(self.shape)))
-
     def part(self, starts: Sequence[Size], sizes: Sequence[Size], steps: Sequence[int] = ()) -> View:
         offset = sum((start * stride for start, stride in zip(starts, self.strides)), self.offset)
         strides = tuple(stride * step for stride, step in zip(self.strides, steps)) if steps else self.strides
