@@ -26,7 +26,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Step:
-    """One operation on the results of earlier steps, giving "f32", "i32", "i64" or "bool".
+    """One operation on the results of earlier steps, giving "f32", "f64", "i32", "i64" or "bool".
 
     Besides those in `_OPERATIONS`, there are these, with what `detail` holds:
 
@@ -224,7 +224,7 @@ class Evaluation:
         if is_wrong.lanes:
             used = block.natural(is_wrong).pick(range(block.rows * block.columns))
             used = used if block.mask is None else used & block.mask
-            any_wrong = k.call(f"llvm.vector.reduce.or.{used.type.mangled}", used.type._replace(lanes=0), used)
+            any_wrong = k.reduce("or", used)
         k.status.value = k.select(any_wrong, Status.INDEX_OUT_OF_RANGE, k.status.value)
         return k.select(is_wrong, 0, front)
 

@@ -128,6 +128,10 @@ class Function:
         """`a * b + c` on floats, fused where the processor can. Exact formulas must not use it."""
         return self.intrinsic("fmuladd", a, b, c)
 
+    def reduce(self, operation: str, vector: Value) -> Value:
+        """Combines the lanes of an integer vector by "add" or "or"."""
+        return self.call(f"llvm.vector.reduce.{operation}.{vector.type.mangled}", Type(vector.type.element), vector)
+
     def vector(self, scalars: Sequence[Value]) -> Value:
         result = self.constant(0, scalars[0].type.element, len(scalars))
         for index, scalar in enumerate(scalars):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from ulna.codegen.blocks import Block
 from ulna.codegen.formula import Narrowing, round_float
@@ -20,8 +21,9 @@ class Dot:
         speed: Multiply-adds per cycle and lane, roughly, for deciding what is worth threads.
         steps_per_load: Above 1, activations are loaded as vectors and multiplied by lane.
         rows_together: Rows that one instruction serves. A tile with fewer takes as long.
-        saturates: Pairs of products are summed in 16 bits, so the packer keeps weights small enough, and adds the
-            rest in extra steps.
+        splits: For a step that sums pairs of products in 16 bits, what is cut down so that it cannot saturate.
+            Extra steps add the rest. The packer splits "weights", and the kernel splits the activations, by their
+            "sums" or their "differences".
     """
 
     activation: str
@@ -32,9 +34,13 @@ class Dot:
     speed: float = 2
     steps_per_load: int = 1
     rows_together: int = 1
-    saturates: bool = False
+    splits: Literal["", "weights", "sums", "differences"] = ""
 
     holds_no_sizes = True
+
+    @property
+    def splits_activations(self) -> bool:
+        return self.splits in ("sums", "differences")
 
     def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
         """Adds `depth` neighbouring products to each lane."""

@@ -34,11 +34,10 @@ class MultiplyQuads(Dot):
 class MultiplyBytePairs(Dot):
     """`vpmaddubsw`, and `vpmaddwd` to widen its sums: 32 products in three instructions, where words take four."""
 
-    saturates: bool = True
-
     def step(self, k: Kernel, sums: Value, activations: Value, weights: Value) -> Value:
         name = "avx2.pmadd.ub.sw" if sums.lanes == 8 else "avx512.pmaddubs.w.512"
-        pairs = k.call(f"llvm.x86.{name}", Type("i16", 2 * sums.lanes), activations, weights)
+        unsigned, signed = (weights, activations) if self.splits == "differences" else (activations, weights)
+        pairs = k.call(f"llvm.x86.{name}", Type("i16", 2 * sums.lanes), unsigned, signed)
         return sums + _multiply_pairs(k, pairs, k.constant(1, *pairs.type))
 
 
@@ -116,7 +115,7 @@ _AVX2 = X86(
     vector_bytes=32,
     float_dot=Dot("f32", "f32", "f32", ((6, 2), (4, 3), (10, 1))),
     word_dot=MultiplyPairs("i16", "i16", "i32", ((5, 2), (3, 3), (10, 1)), depth=2, speed=3),
-    byte_dot=MultiplyBytePairs("u8", "i8", "i32", ((5, 2), (3, 3), (10, 1)), depth=4, speed=4),
+    byte_dot=MultiplyBytePairs("u8", "i8", "i32", ((5, 2), (3, 3), (10, 1)), depth=4, speed=4, splits="weights"),
 )
 _AVX512_TILES = ((8, 2), (8, 3), (6, 4), (10, 1))
 _AVX512 = X86(
@@ -128,7 +127,7 @@ _AVX512 = X86(
     registers=32,
     float_dot=Dot("f32", "f32", "f32", _AVX512_TILES),
     word_dot=MultiplyPairs("i16", "i16", "i32", _AVX512_TILES, depth=2, speed=2),
-    byte_dot=MultiplyBytePairs("u8", "i8", "i32", _AVX512_TILES, depth=4, speed=2.7),
+    byte_dot=MultiplyBytePairs("u8", "i8", "i32", _AVX512_TILES, depth=4, speed=2.7, splits="weights"),
 )
 
 INSTRUCTION_SETS = (

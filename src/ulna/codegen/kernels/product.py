@@ -10,6 +10,7 @@ from ulna.codegen.formula import Access, BoundFormula, Formula
 from ulna.codegen.function import Variable
 from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import Kernel, Spec, count_of, offset_of
+from ulna.codegen.kernels import splitting
 from ulna.codegen.values import Extent, Pointer, Value, bytes_of
 from ulna.ir.sizes import product
 
@@ -26,7 +27,7 @@ class Weights:
     A panel holds the weights of one tile's columns. Packed panels are whole, start with the sums' first values, and
     have their columns in the order that `panel_order` gives.
 
-    For a dot that saturates, `CORRECTION_WORDS` 32-bit words follow the first values. They start with the number
+    Where the weights are split, `CORRECTION_WORDS` 32-bit words follow the first values. They start with the number
     of extra steps, and their distance in words from the panel. An extra step is its weights, and as many words
     again that start with its tap's coordinates and its step.
     """
@@ -99,24 +100,39 @@ class Product(Spec):
         return product(self._counts)
 
     @property
+    def scratch_bytes(self) -> int:
+        if not self.dot.splits_activations:
+            return 0
+        return splitting.scratch_bytes(self.tile[0], splitting.row_bytes(self.taps, self.depth))
+
+    @property
     def reorders(self) -> bool:
         return self.weights.is_packed and self.formula.narrowing is not None
 
     def generate(self, k: Kernel) -> None:
         x, weights = k.buffer(self.input.element), k.buffer(self.weights.access.element)
         formula = BoundFormula(k, self.formula)
-        split = sum(stride != 0 for stride in self.weights.access.strides[: len(self.grid) - self.span])
+        picking = sum(stride != 0 for stride in self.weights.access.strides[: len(self.grid) - self.span])
         for *outer, row_tile in k.tiles(self._counts):
-            start = outer.pop(split) * (self.group * self.width)
+            start = outer.pop(picking) * (self.group * self.width)
             stop = k.smaller(start + self.group * self.width, self.columns) if self.group else self.columns
             matrix = weights + offset_of(outer, self.weights.access.strides)
             for places in self._row_places(k, outer, row_tile):
                 rows = self._row_pointers(x, places)
                 extra = [self._row_sum(k, row) for row in rows]
+                summing, split = self, None
+                if self.dot.splits_activations:
+                    split = splitting.split_rows(k, self.dot, rows, self.taps, self.depth)
+                    summing, rows = self._over(split), [split.safe + row * split.pitch for row in range(len(rows))]
                 for column, block in row_blocks(k, start, stop, self.columns, self.width, k.isa.lanes_of(self.dot)):
                     panel = matrix + column // self.width * self.weights.panel_stride
-                    sums = self._sum_tile(k, rows, panel, block)
+                    sums = summing._sum_tile(k, rows, panel, block, split)
                     self._finish(k, formula, places, column, block, sums, extra)
+
+    def _over(self, split: splitting.SplitRows) -> Product:
+        """The same product, of rows that lie in scratch memory."""
+        length = splitting.row_bytes(self.taps, self.depth)
+        return replace(self, input=Access(self.input.element, (split.pitch,)), taps=(), depth=length, span=1)
 
     def _row_places(self, k: Kernel, outer: list[Extent], tile: Extent) -> Iterator[list[list[Extent]]]:
         """The last tile steps back over rows that are already done, so it needs no code of its own."""
@@ -146,26 +162,29 @@ class Product(Spec):
         if not any(step.detail == "row_sum" for step in self.formula.steps if step.operation == "given"):
             return {}
         lanes = k.isa.lanes_of(self.dot)
-        width = lanes * self.dot.depth
+        width, dot = lanes * self.dot.depth, replace(self.dot, splits="")
         total, ones = k.variable(k.constant(0, self.dot.sum, lanes)), k.constant(1, self.dot.weight, width)
         for tap in k.nest([count for count, _ in self.taps]):
             run = row + offset_of(tap, [stride for _, stride in self.taps])
             for index, block in row_blocks(k, 0, self.depth, self.depth, width, width):
                 activations = block.arranged((run + index).load(block.columns, block.mask))
-                total.value = self.dot.step(k, total.value, activations, ones)
-        sums = total.value
-        return {"row_sum": k.call(f"llvm.vector.reduce.add.{sums.type.mangled}", sums.type._replace(lanes=0), sums)}
+                total.value = dot.step(k, total.value, activations, ones)
+        return {"row_sum": k.reduce("add", total.value)}
 
-    def _sum_tile(self, k: Kernel, rows: list[Pointer], panel: Pointer, block: Block) -> list[list[Value]]:
+    def _sum_tile(
+        self, k: Kernel, rows: list[Pointer], panel: Pointer, block: Block, split: splitting.SplitRows | None
+    ) -> list[list[Value]]:
         dot, lanes = self.dot, k.isa.lanes_of(self.dot)
         vectors = block.lanes // lanes
         first = zeros = [k.constant(0, dot.sum, lanes)] * vectors
         head = panel.to(dot.sum)
         if self.weights.is_packed:
             first = [(head + vector * lanes).load(lanes) for vector in range(vectors)]
-            panel = (head + self.width + CORRECTION_WORDS * dot.saturates).to(panel.element)
+            panel = (head + self.width + CORRECTION_WORDS * (dot.splits == "weights")).to(panel.element)
         count = max(1, _CHAINS // (len(rows) * vectors)) if dot.sum == "f32" else 1
         starts = [dot.rearranged([zeros if chain else first] * len(rows)) for chain in range(count)]
+        if split and split.excess:
+            starts = [[[value - excess for value in first] for excess in split.excess]]
         chains = [[list(map(k.variable, row)) for row in start] for start in starts]
         steps = count_of(self.depth, dot.depth)
         unrolled = self._unrolled_steps(steps, len(rows) * vectors, count)
@@ -176,8 +195,13 @@ class Product(Spec):
             for step, length in _stretches(k, steps, unrolled):
                 here = self._moved(rows, offset + step * dot.depth)
                 self._take_steps(k, chains, here, weights + step * self.weights.step_stride, block, length)
-        if dot.saturates:
+        if dot.splits == "weights":
             self._correct(k, chains, rows, head, block)
+        elif split:
+            for index in k.loop(0, split.count):
+                step = (split.steps + index).load().to(k.index.element)
+                rests = self._moved([split.rest] * len(rows), step * dot.depth)
+                self._take_steps(k, chains, rests, panel + step * self.weights.step_stride, block, 1)
         totals = [[sum((v.value for v in rest), one.value) for one, *rest in zip(*row)] for row in zip(*chains)]
         return dot.rearranged(totals)
 

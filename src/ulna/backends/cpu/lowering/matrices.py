@@ -16,6 +16,7 @@ from ulna.codegen.formula import Access
 from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import count_of
 from ulna.codegen.kernels.product import CORRECTION_WORDS, Product, Weights, panel_order
+from ulna.codegen.kernels.splitting import mirrored_weights
 from ulna.codegen.values import bytes_of
 from ulna.ir.sizes import Dim, Shape, Size, product
 
@@ -122,15 +123,17 @@ def _packed(
 ) -> tuple[Weights, Buffer]:
     columns, run, reorder = int(flat.views[-1].shape[-1]), int(rows.view.shape[-1]), flat.narrowing is not None
     counts = [*(count for count, _ in rows.taps), count_of(run, dot.depth)]
-    head_bytes = width * bytes_of(dot.sum) + 4 * CORRECTION_WORDS * dot.saturates
+    head_bytes = width * bytes_of(dot.sum) + 4 * CORRECTION_WORDS * (dot.splits == "weights")
     panel = head_bytes // bytes_of(weights.element) + product(counts) * width * dot.depth
     matrix = count_of(columns, width) * panel
 
     def content(sizes: object) -> NDArray:
         stored, first_values = weights.make()
         steps, lanes = whole_steps(stored, run, dot.depth), _lanes(isa, dot, weights.matrices, columns, width, reorder)
-        if dot.saturates:
+        if dot.splits == "weights":
             return pack_with_corrections(steps, first_values, lanes, counts)
+        if dot.splits == "differences":
+            steps, first_values = mirrored_weights(steps, first_values)
         return pack_panels(steps, by_lane(first_values, lanes), lanes)
 
     nbytes = weights.matrices * matrix * bytes_of(weights.element)

@@ -16,10 +16,8 @@ from ulna.backends.common.lowering.products import check_product, finish_sums, p
 from ulna.backends.common.lowering.types import value_range
 from ulna.backends.common.tasks import Unlowerable
 from ulna.backends.common.views import Storage, dtype_of
-from ulna.backends.cpu.lowering.packing import may_saturate, whole_steps
+from ulna.backends.cpu.lowering.byte_dots import dot_for_bytes
 from ulna.codegen.isa import Dot, Isa
-from ulna.codegen.kernel import count_of
-from ulna.codegen.kernels.product import CORRECTION_WORDS
 from ulna.ir.graph import Node
 from ulna.ir.quantization import scales_of, zero_points_of
 from ulna.ir.sizes import Size
@@ -27,8 +25,6 @@ from ulna.ops.products import is_in_sum
 
 if TYPE_CHECKING:
     from ulna.backends.common.schedule import Scheduler
-
-_MOST_CORRECTIONS = 0.28  # With extra steps for a larger share of the steps, words are as quick as bytes.
 
 
 class Sums:
@@ -49,8 +45,9 @@ class Sums:
         check_product(node, weights is not None)
         self._zero_points = zero_points_of(self._weights.quantization).ravel()
         self.dot, self._is_bias_late = self._choose_dot(isa, depth)
-        if takes_bytes and self.dot is isa.word_dot and isa.byte_dot and self._suits(isa.byte_dot, is_narrow):
-            self.dot = isa.byte_dot
+        are_bytes = self.x.dtype.itemsize == self._weights.dtype.itemsize == 1
+        if takes_bytes and are_bytes and weights is not None and self.dot is isa.word_dot:
+            self.dot = dot_for_bytes(isa, self.x, weights, self._zero_points, is_narrow)
         self.storage = self._choose_storage()
         self._shifts = self._weight_shifts()
         self.is_narrow = is_narrow and self._are_centred_bytes and self.dot.weight != "i8"
@@ -73,21 +70,6 @@ class Sums:
             return isa.long_dot, False
         return isa.word_dot, not sums.fits_with_bias
 
-    def _suits(self, byte_dot: Dot, is_narrow: bool) -> bool:
-        if self.weights is None or self.x.dtype.itemsize + self._weights.dtype.itemsize > 2:
-            return False
-        if not byte_dot.saturates:
-            return True
-        # Two panels stand for all, since looking at every weight would slow down each load.
-        sample = whole_steps(self._centred(self.weights[:32], np.int16), self.weights[0].size, byte_dot.depth)
-        columns, steps = may_saturate(sample)
-        share = len(set(zip((columns // 16).tolist(), steps.tolist()))) / (count_of(len(sample), 16) * sample.shape[1])
-        return self.weights.ndim < CORRECTION_WORDS and share < _MOST_CORRECTIONS * (2 if is_narrow else 1)
-
-    def _centred(self, weights: NDArray, dtype: type) -> NDArray:
-        rows = weights.reshape(len(weights), -1)
-        return np.subtract(rows, self._zero_points[: len(rows), None].astype(dtype), dtype=dtype, casting="unsafe")
-
     def _choose_storage(self) -> Storage:
         """Bytes are shifted into the range of the dot's type. Wider elements hold the centred value itself."""
         element = self.dot.activation
@@ -97,7 +79,7 @@ class Sums:
 
     def _weight_shifts(self) -> NDArray:
         """What is taken off each channel's weights: the zero point, or if that leaves no byte, what does."""
-        if self.dot.weight != "i8" or self.dot.saturates or self.weights is None or self._are_centred_bytes:
+        if self.dot.weight != "i8" or self.dot.splits == "weights" or self.weights is None or self._are_centred_bytes:
             return self._zero_points
         rows = self.weights.reshape(len(self.weights), -1)
         return np.clip(self._zero_points, rows.max(1).astype(int) - 127, rows.min(1).astype(int) + 128)
@@ -132,7 +114,7 @@ class Sums:
             return (rows.astype(np.int32) - self._zero_points[:, None]).astype("f") * scales_of(quantization).reshape(
                 -1, 1
             )
-        dtype = dtype_of("i16" if self.dot.saturates else self.dot.weight)
+        dtype = dtype_of("i16" if self.dot.splits == "weights" else self.dot.weight)
         return np.subtract(rows, self._shifts[:, None].astype(dtype), dtype=dtype, casting="unsafe")
 
     def first_values(self, stored: NDArray) -> NDArray:

@@ -43,7 +43,7 @@ def winograd_for(node: Node, isa: Isa) -> WinogradConvolution | None:
     if not is_plain_3x3 or weights.value is None or not (is_float or (x.quantization and x.dtype.itemsize == 1)):
         return None
     dot = isa.float_dot if is_float else isa.word_dot
-    direct = dot if is_float or not isa.byte_dot or isa.byte_dot.saturates else isa.byte_dot
+    direct = dot if is_float or not isa.byte_dot else isa.byte_dot
     height, width = (size if isinstance(size, int) else _FREE_SIDE for size in node.output.shape[1:3])
     outputs, channels = weights.value.shape[0], weights.value.shape[-1]
 

@@ -1,0 +1,58 @@
+"""Chooses how to multiply 8-bit activations by constant 8-bit weights.
+
+Where the instruction for bytes saturates there are three exact ways: widen to words, split the weights, or split the
+activations. Their costs here are measured, relative to bytes that need no extra steps.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ulna.backends.common.lowering.types import value_range
+from ulna.backends.cpu.lowering.packing import may_saturate, whole_steps
+from ulna.codegen.isa import Dot, Isa
+from ulna.codegen.kernel import count_of
+from ulna.codegen.kernels.product import CORRECTION_WORDS
+from ulna.ir.graph import Tensor
+
+_WORDS_COST = 1.3
+_NARROW_WORDS_COST = 1.4  # They are widened as they load.
+_EXTRA_STEP_COST = 1.7
+_SPLITTING_COST = 0.25  # of the rows, beside multiplying them by two vectors of columns
+_COLUMNS_PER_SPLIT = 128  # Rows are split again for each group of panels.
+_RECTIFIED_BELOW = 48  # A zero point this near the lowest byte comes from a ReLU or its kin.
+_CUT_SUMS, _CUT_DIFFERENCES = 14, 2.5  # Over the channels, the share of steps that is cut. Wide layers are sparser.
+
+
+def dot_for_bytes(isa: Isa, x: Tensor, weights: NDArray, zero_points: NDArray, is_narrow: bool) -> Dot:
+    """`weights` have the output channels first."""
+    byte_dot = isa.byte_dot
+    if byte_dot is None or not byte_dot.splits:
+        return byte_dot or isa.word_dot
+    is_rectified = x.quantization is not None and -value_range(x)[0] < _RECTIFIED_BELOW
+    splitting = replace(byte_dot, splits="sums" if is_rectified else "differences")
+    costs = {
+        isa.word_dot: _NARROW_WORDS_COST if is_narrow else _WORDS_COST,
+        splitting: _cost_of_split_activations(isa, weights.shape, is_rectified),
+    }
+    if weights.ndim < CORRECTION_WORDS:
+        costs[byte_dot] = 1 + _EXTRA_STEP_COST * _share_of_split_weights(weights, zero_points, byte_dot.depth)
+    return min(costs, key=costs.__getitem__)
+
+
+def _cost_of_split_activations(isa: Isa, shape: tuple[int, ...], is_rectified: bool) -> float:
+    columns, channels = min(shape[0], _COLUMNS_PER_SPLIT), shape[-1]
+    splitting = _SPLITTING_COST * 2 * isa.lanes / columns * max(isa.vector_bytes / channels, 1)
+    return 1 + splitting + (_CUT_SUMS if is_rectified else _CUT_DIFFERENCES) / channels
+
+
+def _share_of_split_weights(weights: NDArray, zero_points: NDArray, depth: int) -> float:
+    """Two panels stand for all, since looking at every weight would slow down each load."""
+    rows = weights[:32].reshape(-1, weights[0].size)
+    centred = np.subtract(rows, zero_points[: len(rows), None].astype(np.int16), dtype=np.int16, casting="unsafe")
+    sample = whole_steps(centred, rows.shape[1], depth)
+    columns, steps = may_saturate(sample)
+    return len(set(zip((columns // 16).tolist(), steps.tolist()))) / (count_of(len(sample), 16) * sample.shape[1])
