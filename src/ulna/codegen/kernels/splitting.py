@@ -99,7 +99,7 @@ def split_rows(k: Kernel, dot: Dot, rows: Sequence[Pointer], taps: Sequence[tupl
 
 
 def _safe_part(k: Kernel, whole: Value) -> Value:
-    """Cuts the second of each pair so that their sum is a byte. What is cut off is a byte too, and alone in its pair."""
+    """Cuts the second of each pair so that their sum is a byte. The rest is a byte too, and alone in its pair."""
     firsts = (whole.bits_as("u16") << 8).bits_as(whole.type.element)
     return k.intrinsic("sadd.sat" if whole.type.is_signed else "uadd.sat", whole, firsts) - firsts
 
