@@ -11,6 +11,8 @@ from ulna.codegen.blocks import Block, load_block, store_block
 from ulna.codegen.kernel import Kernel, Status, offset_of
 from ulna.codegen.values import Extent, Pointer, Value
 
+NARROW_INTEGERS = ("i8", "u8", "i16")
+
 
 @dataclass(frozen=True)
 class Access:
@@ -66,6 +68,10 @@ class Formula:
     operands: tuple[Access, ...]
     output: Access
     narrowing: Narrowing | None = None
+
+    @property
+    def stores_narrow(self) -> bool:
+        return self.output.element in NARROW_INTEGERS
 
 
 def round_float(k: Kernel, x: Value, rounding: str) -> Value:
@@ -139,6 +145,8 @@ class BoundFormula:
         self.formula = formula
         self.operands = [k.buffer(access.element) for access in formula.operands]
         self.output = k.buffer(formula.output.element)
+        accesses = enumerate(formula.operands)
+        self.tables = {index: k.isa.table(k, self.operands[index]) for index, access in accesses if access.is_table}
 
     def at(self, place: Sequence[Extent], block: Block, axis: int = -1, known: dict | None = None) -> Evaluation:
         """The formula on the block that starts at `place` and runs along `axis`. `known` has values by step."""
@@ -171,8 +179,30 @@ class Evaluation:
     def value(self, index: int) -> Value:
         if index not in self.known:
             step = self._formula.steps[index]
-            self.known[index] = self._compute(step, [self.value(argument) for argument in step.arguments])
+            if step.operation == "load" and step.detail in self._bound.tables and step.arguments:
+                self.known[index] = self._look_up(step)
+            else:
+                self.known[index] = self._compute(step, [self.value(argument) for argument in step.arguments])
         return self.known[index]
+
+    def _look_up(self, step: Step) -> Value:
+        indices = self._low_bits(step.arguments[0], "i16", is_index=True)
+        if not indices.lanes:
+            return self._load(step.detail, indices.to("i32")).to(step.element)
+        found = self._k.isa.look_up(self._k, self._bound.tables[step.detail], self._block.natural(indices))
+        return self._block.arranged(found).to(step.element)
+
+    def _low_bits(self, index: int, element: str, is_index: bool = False) -> Value:
+        """An integer step in a narrower type, which has more lanes to a register. An index's terms all fit it."""
+        k, step = self._k, self._formula.steps[index]
+        if index in self.known or step.element != "i32":
+            return self.value(index).to(element)
+        if step.operation in ("add", "subtract"):
+            return _OPERATIONS[step.operation](k, *(self._low_bits(i, element, is_index) for i in step.arguments))
+        source = self._formula.steps[step.arguments[0]] if step.operation == "convert" else step
+        if is_index and source.operation == "round_even" and (x := self.value(source.arguments[0])).lanes:
+            return self._block.arranged(k.isa.nearest_words(k, x, self._block))
+        return self.value(index).to(element)
 
     def _compute(self, step: Step, arguments: list[Value]) -> Value:
         k = self._k
@@ -200,8 +230,6 @@ class Evaluation:
         if offset is None or not offset.lanes:
             at += 0 if offset is None else offset.to(k.index.element)
             return load_block(k, at, block, *self._strides(access))
-        if access.is_table:
-            return k.isa.look_up(k, at, offset.to("u8"))
         return self._gather(at, block.natural(offset), *self._strides(access))
 
     def _gather(self, at: Pointer, offsets: Value, row_stride: Extent, stride: Extent) -> Value:
@@ -230,10 +258,10 @@ class Evaluation:
 
     def store(self) -> None:
         k, block, formula = self._k, self._block, self._formula
-        result = self.value(len(formula.steps) - 1)
-        if formula.narrowing is None:
-            elements = block.natural(result)
+        last, element = len(formula.steps) - 1, formula.output.element
+        if formula.narrowing:
+            elements = k.isa.narrow(k, self.value(last).splat(block.lanes), block, formula.narrowing, element)
         else:
-            elements = k.isa.narrow(k, result.splat(block.lanes), block, formula.narrowing, formula.output.element)
+            elements = block.natural(self._low_bits(last, element) if formula.stores_narrow else self.value(last))
         at = self._bound.output + offset_of(self._place, formula.output.strides)
         store_block(k, at, elements, replace(block, order=None), *self._strides(formula.output))

@@ -12,15 +12,14 @@ from collections.abc import Sequence
 from ulna.codegen.kernel import Kernel
 from ulna.codegen.values import Value
 
+# Each first part has few bits, so it multiplies exactly.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4
-_PI_HIGH, _PI_LOW = (
-    3.1415926534682512,
-    1.2154201013012384e-10,
-)  # Each first part has few bits, so it multiplies exactly.
+_PI_HIGH, _PI_LOW = 3.1415926534682512, 1.2154201013012384e-10
 _ROUNDER = 1.5 * 2**23  # Adding it leaves the nearest integer in the low bits of a float.
 
-# Least-squares fits, highest power first: (exp(r) - 1 - r) / r² within ±ln(2)/2, and erf(x) / x in x² up to 3.92.
+# Fits, highest power first: (exp(r) - 1 - r) / r² and exp(-r) within ±ln(2)/2, and erf(x) / x in x² up to 3.92.
 _EXP_TAIL = (0.00139411041, 0.00836679097, 0.0416663529, 0.166665409, 0.500000005)
+_EXP_OF_MINUS = (-0.00829030631, 0.0418979768, -0.166676366, 0.499991492, -0.999999707, 1.0)
 _ERF_TOP = (2.05010156e-06, 0.000284881058, 0.00376554184, 0.0527484948, 0.190404711, 1.12837915)
 _ERF_BOTTOM = (3.80917747e-05, 0.00116251726, 0.0149690675, 0.114108389, 0.502074523, 1.0)
 _SIN_TAIL = tuple((-1) ** (power // 2) / math.factorial(power) for power in (13, 11, 9, 7, 5, 3))
@@ -38,12 +37,17 @@ def _polynomial(k: Kernel, x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _exp_parts(k: Kernel, x: Value, bias: int = 127) -> tuple[Value, Value]:
-    """`2 ** (n + bias - 127)` and `p`, where `exp(x) = 2 ** n * (1 + p)`."""
-    shifted = k.multiply_add(x, 1 / math.log(2), _ROUNDER + bias)
-    n = shifted - (_ROUNDER + bias)
+def _power_of_two(shifted: Value) -> Value:
+    """Moves the low bits, which `_ROUNDER` left there, into the exponent."""
+    return (shifted.bits_as("i32") << 23).bits_as("f32")
+
+
+def _exp_parts(k: Kernel, x: Value) -> tuple[Value, Value]:
+    """`2 ** n` and `p`, where `exp(x) = 2 ** n * (1 + p)`."""
+    shifted = k.multiply_add(x, 1 / math.log(2), _ROUNDER + 127)
+    n = shifted - (_ROUNDER + 127)
     r = k.multiply_add(n, -_LN2_LOW, k.multiply_add(n, -_LN2_HIGH, x))
-    return (shifted.bits_as("i32") << 23).bits_as("f32"), k.multiply_add(_polynomial(k, r, _EXP_TAIL), r * r, r)
+    return _power_of_two(shifted), k.multiply_add(_polynomial(k, r, _EXP_TAIL), r * r, r)
 
 
 def exp_of_negative(k: Kernel, x: Value) -> Value:
@@ -73,7 +77,12 @@ def tanh(k: Kernel, x: Value) -> Value:
 
 
 def logistic(k: Kernel, x: Value) -> Value:
-    return k.select(x < -87.4, 0.0, k.constant(1, "f32")) / (exp_of_negative(k, k.smaller(87.4, -x)) + 1.0)
+    """Far below 0 the power of two is infinite, and so the result is 0."""
+    bounded = clamp(k, x, -88.7, 30.0)
+    shifted = k.multiply_add(bounded, -1 / math.log(2), _ROUNDER + 127)
+    n = shifted - (_ROUNDER + 127)
+    r = k.multiply_add(n, _LN2_LOW, k.multiply_add(n, _LN2_HIGH, bounded))
+    return 1.0 / k.multiply_add(_power_of_two(shifted), _polynomial(k, r, _EXP_OF_MINUS), 1.0)
 
 
 def erf(k: Kernel, x: Value) -> Value:

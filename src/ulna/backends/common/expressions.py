@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from ulna.backends.common.views import Buffer, View
-from ulna.codegen.formula import Access, Formula, Narrowing, Step
+from ulna.codegen.formula import NARROW_INTEGERS, Access, Formula, Narrowing, Step
 from ulna.codegen.kernel import Scalar
+from ulna.ir.graph import Tensor
 from ulna.ir.quantization import Encoding
 from ulna.ir.sizes import Dim, Shape, Size
 
@@ -107,6 +108,11 @@ def centred_range(dtype: np.dtype, zero_point: Any) -> tuple[int, int]:
     return limits.min - zero_point, limits.max - zero_point
 
 
+def value_range(tensor: Tensor) -> tuple[int, int]:
+    """The least and the greatest value that an integer tensor's expression can have."""
+    return centred_range(tensor.dtype, tensor.quantization.zero_point if tensor.quantization else 0)
+
+
 def quantize(steps: Expr, output: Encoding) -> Expr:
     """What `Encoding.store` gives, centred."""
     return Expr(
@@ -149,9 +155,7 @@ class Flattened(NamedTuple):
     @property
     def weight(self) -> int:
         """Roughly the vector instructions for each vector."""
-        return 3 + sum(
-            _WEIGHTS.get(s.operation, 12 if s.operation == "load" and s.arguments else 1) for s in self.steps
-        )
+        return 3 + sum(map(_weight, self.steps))
 
     def formula(self, strides: Sequence[Sequence[Size]]) -> Formula:
         *operands, output = (
@@ -165,15 +169,29 @@ def _is_table(view: View) -> bool:
     return is_whole and all(stride == 0 for stride in view.strides)
 
 
-_WEIGHTS = {"constant": 0, "divide": 6, "sqrt": 8, "sin": 40, "cos": 40, "log": 30}
+_WEIGHTS = {"constant": 0, "quantize": 4, "divide": 6, "sqrt": 8, "sin": 40, "cos": 40, "log": 30}
 _WEIGHTS |= dict.fromkeys(("exp", "exp_of_negative", "expm1", "tanh", "logistic", "erf"), 18)
+
+
+def _weight(step: Step | Expr) -> int:
+    return _WEIGHTS.get(step.operation, 14 if step.operation == "load" and step.arguments else 1)
+
+
+def weight_of(result: Expr) -> int:
+    """Roughly the vector instructions for each vector."""
+    found, waiting = {result}, [result]
+    while waiting:
+        arguments = set(waiting.pop().arguments) - found
+        found |= arguments
+        waiting += arguments
+    return sum(map(_weight, found))
 
 
 def flatten(result: Expr, destination: View, shape: Shape | None = None) -> Flattened:
     """The steps that store `result` in `destination`, over a grid of `shape` if that is not the destination's."""
     element, offset = destination.storage
     narrowing = None
-    if result.operation == "quantize" and element in ("i8", "u8", "i16") and _fits_16_bits(*result.detail[:2]):
+    if result.operation == "quantize" and element in NARROW_INTEGERS and _fits_16_bits(*result.detail[:2]):
         low, high, rounding = result.detail
         narrowing = Narrowing(Scalar(low, "i16"), Scalar(high, "i16"), offset and Scalar(offset, "i16"), rounding)
     steps: list[Step] = []

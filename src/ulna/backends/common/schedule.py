@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from ulna.backends.common.expressions import Expr, Flattened, computed_as, constant, load
 from ulna.backends.common.fusion import Group, fuse
 from ulna.backends.common.layout import Layout
+from ulna.backends.common.look_ups import Tabulator
 from ulna.backends.common.tasks import Alias, Join, Standalone, Task, Wish
 from ulna.backends.common.views import Buffer, Storage, View, Widths, dtype_of, element_of
 from ulna.backends.protocol import Segment
@@ -82,8 +83,9 @@ class Scheduler:
         return Schedule(self._calls, list(self._inputs.values()), list(self._outputs.values()), self._notes)
 
     def _emit_group(self, group: Group) -> None:
+        tabulator = Tabulator(self)
         for member in group.members:
-            result = self._fused[member.node.output] = member.expression(self)
+            result = self._fused[member.node.output] = tabulator.expression(member)
         self._fused.clear()
         destination = self.home(group.members[-1].node.output)
         if group.anchor:

@@ -107,7 +107,7 @@ class AArch64(Neon):
     def look_up(self, k: Kernel, table: Pointer, indices: Value) -> Value:
         """`tbx` takes 64 bytes of the table at a time, and leaves alone the lanes whose index lies past them."""
         width = 8 if indices.lanes <= 8 else 16
-        parts = [indices.pick(range(first, first + width)) for first in range(0, indices.lanes, width)]
+        parts = [indices.to("u8").pick(range(first, first + width)) for first in range(0, indices.lanes, width)]
         found = [k.constant(0, "u8", width)] * len(parts)
         for start in range(0, 256, 64):
             quarter = [(table + start + offset).load(16) for offset in range(0, 64, 16)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ulna.codegen.blocks import Block
 from ulna.codegen.formula import Narrowing, round_float
@@ -125,8 +125,16 @@ class Isa:
         whole = round_float(k, k.smaller(high, k.larger(x, low)), narrowing.rounding)
         return (block.natural(whole).to("i32").to("i16") + narrowing.offset).to(element)
 
-    def look_up(self, k: Kernel, table: Pointer, indices: Value) -> Value:
-        """The bytes that a vector of "u8" indices picks from a table of 256."""
+    def nearest_words(self, k: Kernel, x: Value, block: Block) -> Value:
+        """The floats in a block, which must be within 16 bits, as the nearest "i16" and in turn."""
+        return block.natural(self.round_even(k, x)).to("i32").to("i16")
+
+    def table(self, k: Kernel, at: Pointer) -> Any:
+        """A table of 256 bytes, in the form that `look_up` takes."""
+        return at
+
+    def look_up(self, k: Kernel, table: Any, indices: Value) -> Value:
+        """The bytes that a vector of "i16" indices picks from a table."""
         return k.vector([(table + indices.lane(i).to(k.index.element)).load() for i in range(indices.lanes)])
 
     def round_even(self, k: Kernel, x: Value) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -41,13 +42,23 @@ class MultiplyBytePairs(Dot):
         return sums + _multiply_pairs(k, pairs, k.constant(1, *pairs.type))
 
 
-def _look_up_16(k: Kernel, table: Pointer, indices: Value) -> Value:
-    """`vpshufb` picks from 16 bytes in each half of a register, and gives 0 where an index has its top bit set."""
-    within, found = k.join([indices, indices - 16]), k.constant(0, "u8", 32)
-    for first in range(0, 256, 32):
-        picks = k.intrinsic("uadd.sat", within - first, 128 - 16)
-        found |= k.call("llvm.x86.avx2.pshuf.b", found.type, (table + first).load(32), picks)
-    return found.pick(range(16)) | found.pick(range(16, 32))
+def _look_up_16(k: Kernel, table: list[Value], indices: Value) -> Value:
+    """`vpshufb` picks from 16 bytes in each half of a register, and gives 0 where an index is negative.
+
+    So an index picks from its own row and all before it, and the rows' differences add up to its own.
+    """
+    packed = _pack_bytes(k, indices, "u8").to("i8")
+    within, found = k.join([packed, packed ^ -128]), k.constant(0, "u8", 32)
+    for row in table:
+        found ^= k.call("llvm.x86.avx2.pshuf.b", found.type, row, within)
+        within = k.intrinsic("ssub.sat", within, 16)
+    return found.pick(range(16)) ^ found.pick(range(16, 32))
+
+
+def _pack_bytes(k: Kernel, words: Value, element: str) -> Value:
+    """Up to 16 words that fit a byte. LLVM does not know that they do, and would mask them before packing."""
+    halves = [words.pick([(first + lane) % words.lanes for lane in range(8)]) for first in (0, 8)]
+    return k.call(f"llvm.x86.sse2.{'packuswb' if element == 'u8' else 'packsswb'}.128", Type(element, 16), *halves)
 
 
 def _multiply_pairs(k: Kernel, a: Value, b: Value) -> Value:
@@ -67,20 +78,19 @@ class X86(Isa):
         # What is too low, or NaN, converts to the lowest integer. So only the upper bound is applied as a float.
         x = k.smaller(narrowing.high.to("f32"), x)
         x = x if narrowing.rounding == "even" else round_float(k, x, narrowing.rounding)
+        stored = k.larger(self.nearest_words(k, x, block), narrowing.low) + narrowing.offset
+        if element == "i16" or stored.lanes > 16:
+            return stored.to(element)
+        return _pack_bytes(k, stored, element).pick(range(stored.lanes))
+
+    def nearest_words(self, k: Kernel, x: Value, block: Block) -> Value:
         parts = [self._convert(k, x.pick(range(i, i + self.lanes))) for i in range(0, x.lanes, self.lanes)]
         pairs = [self._pack(k, parts[i], parts[min(i + 1, len(parts) - 1)]) for i in range(0, len(parts), 2)]
         # Lane `i` of a pair of registers lands at `landing[i]` of the packed one.
         landing = self.packing_order(2 * self.lanes) or ()
         places = [lane - lane % len(landing) + landing[lane % len(landing)] for lane in range(x.lanes)]
         order = block.order or tuple(range(x.lanes))
-        words = k.join(pairs).pick([places[order.index(i)] for i in range(x.lanes)])
-        stored = k.larger(words, narrowing.low) + narrowing.offset
-        if element == "i16" or stored.lanes > 16:
-            return stored.to(element)
-        # LLVM does not know that the values fit a byte, and would mask them before packing.
-        halves = [stored.pick([(first + lane) % stored.lanes for lane in range(8)]) for first in (0, 8)]
-        name = "packuswb" if element == "u8" else "packsswb"
-        return k.call(f"llvm.x86.sse2.{name}.128", Type(element, 16), *halves).pick(range(stored.lanes))
+        return k.join(pairs).pick([places[order.index(i)] for i in range(x.lanes)])
 
     def _convert(self, k: Kernel, x: Value) -> Value:
         """To the nearest integer, ties to even."""
@@ -94,7 +104,12 @@ class X86(Isa):
         name = "avx2.packssdw" if self.vector_bytes == 32 else "avx512.packssdw.512"
         return k.call(f"llvm.x86.{name}", Type("i16", 2 * a.lanes), a, b)
 
-    def look_up(self, k: Kernel, table: Pointer, indices: Value) -> Value:
+    def table(self, k: Kernel, at: Pointer) -> list[Value]:
+        """Rows of 16 bytes from both halves of the table, each as its exclusive or with the row before."""
+        rows = [k.join([(at + first).load(16), (at + first + 128).load(16)]) for first in range(0, 128, 16)]
+        return [rows[0], *(row ^ before for before, row in itertools.pairwise(rows))]
+
+    def look_up(self, k: Kernel, table: list[Value], indices: Value) -> Value:
         found = [_look_up_16(k, table, indices.pick(range(first, first + 16))) for first in range(0, indices.lanes, 16)]
         return k.join(found).pick(range(indices.lanes))
 

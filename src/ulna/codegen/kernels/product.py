@@ -107,7 +107,7 @@ class Product(Spec):
 
     @property
     def reorders(self) -> bool:
-        return self.weights.is_packed and self.formula.narrowing is not None
+        return self.weights.is_packed and self.formula.stores_narrow
 
     def generate(self, k: Kernel) -> None:
         x, weights = k.buffer(self.input.element), k.buffer(self.weights.access.element)

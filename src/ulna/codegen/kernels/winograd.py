@@ -144,7 +144,7 @@ class WinogradOutput(Spec):
     def generate(self, k: Kernel) -> None:
         planes, formula = k.buffer(self.element), BoundFormula(k, self.formula)
         side, squares = self.transform.side, self._squares
-        width = k.isa.lanes * (2 if self.formula.narrowing else 1)
+        width = k.isa.lanes * (2 if self.formula.stores_narrow else 1)
         held = k.array(self.element, side * side * width)
         for image, row, column in k.tiles(squares):
             square = planes + ((image * squares[1] + row) * squares[2] + column) * self.channels

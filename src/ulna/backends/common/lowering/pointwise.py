@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulna.backends.common.expressions import Expr, apply, clamp, computed_as, constant, load, quantize, select
-from ulna.backends.common.lowering.types import real, require_computable, scale_of, value_range, wrapped
+from ulna.backends.common.expressions import (
+    Expr,
+    apply,
+    clamp,
+    computed_as,
+    constant,
+    quantize,
+    select,
+    value_range,
+)
+from ulna.backends.common.look_ups import look_up
+from ulna.backends.common.lowering.types import real, require_computable, scale_of, wrapped
 from ulna.backends.common.tasks import Pointwise, Unlowerable
-from ulna.backends.common.views import Storage, View, dtype_of, element_of
+from ulna.backends.common.views import Storage, element_of
 from ulna.ir.graph import Node, Tensor
-from ulna.ir.quantization import centred
 from ulna.ops.conversion import Cast, Dequantize, Quantize, Reinterpret
 from ulna.ops.elementwise import Binary, Select, Unary
 
@@ -68,7 +78,8 @@ def _lower_unary(node: Node) -> Pointwise:
     assert isinstance(op, Unary)
     require_computable(x, node.output)
     if op.output:
-        return Pointwise(node, lambda scheduler, value: _look_up(scheduler, op, x, value))
+        key, table = (op, x.dtype, x.quantization), functools.partial(op.table, x.type)
+        return Pointwise(node, lambda scheduler, value: look_up(scheduler, key, table, x, node.output))
     if op.function == "clamp":
         return Pointwise(node, lambda scheduler, value: clamp(value, *_clamp_bounds(x, op.parameters)))
     if op.function not in _UNARY:
@@ -80,24 +91,6 @@ def _clamp_bounds(x: Tensor, bounds: tuple[float, ...]) -> list[Any]:
     lowest, highest = (-math.inf, math.inf) if x.type.is_float else value_range(x)
     low, high = (min(max(bound, lowest), highest) for bound in bounds)
     return [None if low == lowest else low, None if high == highest else high]
-
-
-def _look_up(scheduler: Scheduler, op: Unary, x: Tensor, value: Expr) -> Expr:
-    """A function of a quantized value. Most are activations whose table is just a clamp."""
-    first, last = value_range(x)
-
-    def analyse() -> Any:
-        assert op.output
-        table = centred(op.table(x.type), op.output.quantization)
-        low, high = int(table[0]), int(table[-1])
-        if np.array_equal(table, np.minimum(np.maximum(np.arange(first, last + 1), low), high)):
-            return None if low == first else low, None if high == last else high
-        storage = Storage(f"u{8 * op.output.dtype.itemsize}", -int(table.min()))
-        stored = scheduler.constant((table + storage.offset).astype(dtype_of(storage.element)))
-        return stored._replace(storage=storage).restrided((), ())
-
-    found = scheduler.shared((op, x.dtype, x.quantization), analyse)
-    return load(found, value - first) if isinstance(found, View) else clamp(value, *found)
 
 
 def _floor_divide(a: Expr, b: Expr) -> Expr:

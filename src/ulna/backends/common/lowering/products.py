@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.common.expressions import Expr, constant, load, quantize
-from ulna.backends.common.lowering.types import require_computable, value_range
+from ulna.backends.common.expressions import Expr, constant, load, quantize, value_range
+from ulna.backends.common.lowering.types import require_computable
 from ulna.backends.common.tasks import Unlowerable
 from ulna.backends.common.views import Storage, dtype_of
 from ulna.ir.graph import Node, Tensor

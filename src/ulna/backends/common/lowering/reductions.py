@@ -8,8 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ulna.backends.common.expressions import Expr, apply, clamp, constant, flatten, load, quantize, reduce, select
-from ulna.backends.common.lowering.types import require_computable, scale_of, value_range, wrapped
+from ulna.backends.common.expressions import (
+    Expr,
+    apply,
+    clamp,
+    constant,
+    flatten,
+    load,
+    quantize,
+    reduce,
+    select,
+    value_range,
+)
+from ulna.backends.common.lowering.types import require_computable, scale_of, wrapped
 from ulna.backends.common.tasks import Anchor, Unlowerable
 from ulna.backends.common.views import View
 from ulna.ir.graph import Node, Tensor

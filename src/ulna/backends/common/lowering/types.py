@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ulna.backends.common.expressions import Expr, centred_range
+from ulna.backends.common.expressions import Expr
 from ulna.backends.common.tasks import Unlowerable
 from ulna.backends.common.views import element_of
 from ulna.ir.graph import Node, Tensor
@@ -26,11 +26,6 @@ def is_depthwise(node: Node) -> bool:
     assert isinstance(node.op, Conv)
     weights = node.inputs[1]
     return node.op.groups > 1 and weights.shape[-1] == 1 and weights.value is not None
-
-
-def value_range(tensor: Tensor) -> tuple[int, int]:
-    """The least and the greatest value that an integer tensor's expression can have."""
-    return centred_range(tensor.dtype, tensor.quantization.zero_point if tensor.quantization else 0)
 
 
 def scale_of(tensor: Tensor) -> Any:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.common.lowering.types import value_range
+from ulna.backends.common.expressions import value_range
 from ulna.backends.cpu.lowering.packing import may_saturate, whole_steps
 from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import count_of

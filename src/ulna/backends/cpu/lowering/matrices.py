@@ -12,7 +12,7 @@ from ulna.backends.common.expressions import Flattened
 from ulna.backends.common.views import Buffer, View, coalesce
 from ulna.backends.cpu.lowering.packing import PADDING, by_lane, pack_panels, pack_with_corrections, whole_steps
 from ulna.backends.cpu.tiling import RegisterTile, panel_group, register_tile, typical
-from ulna.codegen.formula import Access
+from ulna.codegen.formula import NARROW_INTEGERS, Access
 from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import count_of
 from ulna.codegen.kernels.product import CORRECTION_WORDS, Product, Weights, panel_order
@@ -121,7 +121,8 @@ def _tile(dot: Dot, lanes: int, grid: Shape, picks: Shape, columns: Size, steps:
 def _packed(
     scheduler: Scheduler, isa: Isa, dot: Dot, weights: Constants, rows: Rows, picks: Shape, width: int, flat: Flattened
 ) -> tuple[Weights, Buffer]:
-    columns, run, reorder = int(flat.views[-1].shape[-1]), int(rows.view.shape[-1]), flat.narrowing is not None
+    columns, run = int(flat.views[-1].shape[-1]), int(rows.view.shape[-1])
+    reorder = flat.views[-1].storage.element in NARROW_INTEGERS
     counts = [*(count for count, _ in rows.taps), count_of(run, dot.depth)]
     head_bytes = width * bytes_of(dot.sum) + 4 * CORRECTION_WORDS * (dot.splits == "weights")
     panel = head_bytes // bytes_of(weights.element) + product(counts) * width * dot.depth

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.common.expressions import Expr, computed_as, flatten, given
+from ulna.backends.common.expressions import Expr, computed_as, flatten, given, value_range
 from ulna.backends.common.layout import arena_view
 from ulna.backends.common.lowering.pooling import average_of
-from ulna.backends.common.lowering.types import require_computable, value_range
+from ulna.backends.common.lowering.types import require_computable
 from ulna.backends.common.tasks import Anchor, Unlowerable, Wish
 from ulna.backends.common.views import Buffer, View
 from ulna.backends.cpu.lowering.packing import PADDING, by_lane, pack_panels

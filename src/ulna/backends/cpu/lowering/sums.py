@@ -11,9 +11,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.common.expressions import Expr, given
+from ulna.backends.common.expressions import Expr, given, value_range
 from ulna.backends.common.lowering.products import check_product, finish_sums, per_channel, sum_range, weight_range
-from ulna.backends.common.lowering.types import value_range
 from ulna.backends.common.tasks import Unlowerable
 from ulna.backends.common.views import Storage, dtype_of
 from ulna.backends.cpu.lowering.byte_dots import dot_for_bytes

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.common.expressions import Expr, flatten, given
+from ulna.backends.common.expressions import Expr, flatten, given, value_range
 from ulna.backends.common.layout import arena_view
-from ulna.backends.common.lowering.types import value_range
 from ulna.backends.common.tasks import Anchor, Wish
 from ulna.backends.common.views import Storage, View, dtype_of
 from ulna.backends.cpu.lowering.matrices import Constants, Rows, multiply
