@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.passes.rewriting import Q, apply, conv, optimized, relu, titles, weights
+from tests.support.graphs import Sketch, run
 from ulna.ops.blocks import batch_to_space, conv_transpose, space_to_batch
 from ulna.ops.compose import pad, reduce, reshape, slice_axis, transpose
 from ulna.ops.elementwise import Unary
@@ -59,6 +60,14 @@ def test_folding_into_products(case, batch):
 @pytest.mark.parametrize(("value", "expected"), [(None, "Conv"), (-3, "Conv"), (0, "Pad Conv")])
 def test_quantized_padding_folds_only_at_the_zero_point(value, expected):
     assert titles(lambda e, x: conv(e, pad(e, x, MARGINS, value)), ((1, "h", "w", 4), np.int8, Q)) == expected
+
+
+def test_a_large_mean_is_subtracted_before_the_product():
+    """As a standard scaler does to a timestamp. Subtracted afterwards, it would cancel all but a few digits."""
+    model = Sketch(lambda e, x: dense(e, apply(e, "divide", apply(e, "subtract", x, 1e6), 10)), ((50, 8), "f"))
+    x = np.random.default_rng(0).normal(1e6, 10, (50, 8)).astype("f")
+    off, on = (run(model, x, backends=["reference"], optimize=flag) for flag in (False, True))
+    np.testing.assert_allclose(on, off, atol=1e-5)
 
 
 def test_a_product_that_is_read_twice_is_not_folded_and_says_so():

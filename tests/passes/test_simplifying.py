@@ -149,3 +149,8 @@ def test_a_row_of_a_stack_is_the_row_itself():
 
     graph, _ = optimized(build, (3, 4), (3, 4))
     assert [node.inputs for node in graph.nodes] == [(graph.inputs["x1"],)]
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(np.int32, ""), (np.int64, "Cast Cast")])
+def test_a_cast_to_complex_is_undone_only_if_the_real_part_holds_every_value(dtype, expected):
+    assert titles(lambda e, x: cast(e, cast(e, x, np.complex128), dtype), ((9,), dtype)) == expected

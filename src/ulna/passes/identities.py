@@ -56,7 +56,9 @@ def merge_casts(draft: Draft, node: Node, op: Cast) -> Tensor | None:
     (x,) = node.inputs
     if not maker(x, Cast) or (original := source(x)).dtype != op.dtype:
         return None
-    is_exact = np.can_cast(original.dtype, x.dtype) and original.dtype.itemsize < x.dtype.itemsize
+    # NumPy calls it safe to cast int64 to float64, so the type, or its real part, must be wider too.
+    width = x.dtype.itemsize // 2 if x.dtype.kind == "c" and original.dtype.kind in "iu" else x.dtype.itemsize
+    is_exact = np.can_cast(original.dtype, x.dtype) and original.dtype.itemsize < width
     return original if is_exact else None
 
 

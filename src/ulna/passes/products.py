@@ -22,6 +22,7 @@ from ulna.passes.permutations import inverse
 from ulna.passes.rule import Declined, Draft, rule
 
 _MOST_FILTERS = 256  # Folding a transform doubles their length, which for more costs more than the transform.
+_LARGEST_SHIFT = 1000  # Sums that this must cancel are out by about 1e-4 in float32.
 
 
 def _per_channel(values: NDArray, channels: int) -> NDArray | None:
@@ -103,7 +104,7 @@ def fold_into_following_weights(draft: Draft, node: Node, op: Conv | FullyConnec
     outputs, depth = real.shape[0], real.shape[-1]
     grouped = real.reshape(groups, outputs // groups, -1, depth)
     if terms.any():
-        shift = np.einsum("gotd,gd->go", grouped, terms.reshape(groups, depth)).ravel()
+        shift = _shift_of_sums(grouped, terms.reshape(groups, depth))
         bias = [_float_constant(draft, shift + (bias[0].value if bias else 0), x.dtype)]
     if (factors != 1).any():
         if weights.quantization:
@@ -111,6 +112,13 @@ def fold_into_following_weights(draft: Draft, node: Node, op: Conv | FullyConnec
         scaled = grouped * factors.astype(x.dtype).reshape(groups, 1, 1, depth)
         weights = _float_constant(draft, scaled.reshape(real.shape), x.dtype)
     return draft.add(op, step[0], weights, *bias)
+
+
+def _shift_of_sums(weights: NDArray, terms: NDArray) -> NDArray:
+    """What adding terms [groups, depth] to the input adds to each output of weights [groups, outputs, taps, depth]."""
+    if np.einsum("gotd,gd->go", np.abs(weights), np.abs(terms)).max() > _LARGEST_SHIFT:
+        raise Declined("the term is so large that adding it after the product would lose digits")
+    return np.einsum("gotd,gd->go", weights, terms).ravel()
 
 
 @rule(Conv)
