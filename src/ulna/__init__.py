@@ -13,7 +13,7 @@ from ulna.ir.limits import Limits
 from ulna.ir.quantization import Quantization
 
 if TYPE_CHECKING:
-    from ulna.backends.opencl.device import devices
+    from ulna.backends.opencl.device import Device, devices
     from ulna.builder import Builder, Network, Tensor
     from ulna.explain.profile import KernelProfile, Profile
     from ulna.export import export_c
@@ -23,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Builder",
     "Context",
+    "Device",
     "InputError",
     "KernelProfile",
     "Limits",
@@ -47,6 +48,7 @@ _LAZY = {
     "Tensor": "builder",
     "KernelProfile": "explain.profile",
     "Profile": "explain.profile",
+    "Device": "backends.opencl.device",
     "devices": "backends.opencl.device",
     "export_c": "export",
 }
@@ -60,4 +62,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*__all__, *(name for name in globals() if name.startswith("__") or name in ("vision", "compat"))})

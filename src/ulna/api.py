@@ -5,32 +5,32 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Settings
+from ulna.backends.protocol import Closed, Settings
 from ulna.errors import InputError, ModelError
 from ulna.importers.files import ModelFile, open_model, read_model
 from ulna.importers.source import Request, Source, TensorInfo
-from ulna.ir.graph import Tensor
 from ulna.ir.limits import Limits
 from ulna.native.cores import usable_cores
+from ulna.runtime.edges import inputs_of, outputs_of
 from ulna.runtime.forks import loading, repair_after_fork
-from ulna.runtime.inputs import input_arrays
+from ulna.runtime.inputs import copied_inputs
 from ulna.runtime.lane import Lane
+from ulna.runtime.options import Options, is_shape
 from ulna.runtime.placement import open_backends
 from ulna.runtime.prepare import Recipe
-from ulna.runtime.submissions import Submissions, check_priority
+from ulna.runtime.submissions import Submissions, check_submission
 from ulna.runtime.variants import Variants
+from ulna.text import inert
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future
-
     from ulna.explain.profile import Profile
 
 _QUEUE_SIZE = 64
@@ -69,36 +69,58 @@ def load(
         progress: Called with the number of kernels that are compiled, and their total.
         custom_ops: Python functions by operator name. Each is called as `function(*arrays, **attributes)`.
         extra_outputs: Names of inner tensors, which `run` then returns after the model's own outputs.
-        device: The OpenCL device, by its number or a part of its name.
+        device: The OpenCL device: its number, a part of its name, or "gpu". The backends must include "opencl".
         half_precision: Lets the OpenCL backend keep float tensors in 16 bits.
         queue_size: How many submitted runs of each priority may wait.
 
     Raises:
         ModelError: The model is missing, damaged or invalid.
         UnsupportedError: The model needs something that Ulna, or the chosen backends, do not implement.
-        InputError: An argument does not fit the model.
+        InputError: An argument makes no sense, or does not fit the model.
     """
-    if rounding not in ("even", "away"):
-        raise InputError(f'rounding must be "even" or "away", not {rounding!r}')
-    if threads is not None and not _is_count(threads):
-        raise InputError(f"threads must be None or at least 1, not {threads!r}")
-    if not _is_count(queue_size):
-        raise InputError(f"queue_size must be at least 1, not {queue_size!r}")
-    functions, extra, limits = _checked_functions(custom_ops), _checked_names(extra_outputs), limits or Limits()
-    if not isinstance(limits, Limits):
-        raise InputError(f"limits must be a ulna.Limits, not {limits!r}")
+    options = Options(
+        backends=backends,
+        threads=threads,
+        rounding=rounding,
+        shapes=shapes,
+        signature=signature,
+        optimize=optimize,
+        seed=seed,
+        limits=limits,
+        progress=progress,
+        custom_ops=custom_ops,
+        extra_outputs=extra_outputs,
+        device=device,
+        half_precision=half_precision,
+        queue_size=queue_size,
+    )
     with loading(), _exhaustion_as_model_error():
         origin = model if isinstance(model, Source) else read_model(model)
         source = open_model(origin, signature) if isinstance(origin, ModelFile) else origin
-        fixed = checked_shapes(source.inputs, shapes or {})
-        request = Request(rounding, limits, seed, fixed, extra_outputs=extra, custom_ops=functions)
-        settings = Settings(int(threads or usable_cores()), optimize, limits, progress, None, device, half_precision)
-        loaded = Model(Recipe(source, request, open_backends(backends, settings), settings), int(queue_size))
-    options: dict[str, Any] = {"backends": tuple(backends), "threads": threads, "rounding": rounding, "shapes": fixed}
-    options |= {"signature": signature, "optimize": optimize, "seed": seed, "limits": limits, "custom_ops": functions}
-    options |= {"extra_outputs": extra, "device": device, "half_precision": half_precision, "queue_size": queue_size}
-    loaded._origin = origin, options
+        loaded = Model(_recipe(source, options), int(queue_size))
+    loaded._origin = origin, replace(options, progress=None)
     return loaded
+
+
+def _recipe(source: Source, options: Options) -> Recipe:
+    limits = options.limits or Limits()
+    request = Request(
+        options.rounding,
+        limits,
+        seed=None if options.seed is None else int(options.seed),
+        shapes=checked_shapes(source.inputs, options.shapes or {}),
+        extra_outputs=tuple(options.extra_outputs),
+        custom_ops=options.custom_ops or {},
+    )
+    settings = Settings(
+        threads=int(options.threads or usable_cores()),
+        optimize=bool(options.optimize),
+        limits=limits,
+        progress=options.progress,
+        device=options.device,
+        half_precision=bool(options.half_precision),
+    )
+    return Recipe(source, request, open_backends(options.backends, settings), settings)
 
 
 @contextmanager
@@ -111,22 +133,6 @@ def _exhaustion_as_model_error() -> Iterator[None]:
         raise ModelError("the model is nested too deeply") from None
 
 
-def _is_count(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and bool(value >= 1)
-
-
-def _checked_functions(custom_ops: Any) -> dict[str, Callable[..., Any]]:
-    if custom_ops is not None and not (isinstance(custom_ops, Mapping) and all(map(callable, custom_ops.values()))):
-        raise InputError(f"custom_ops must map operators' names to functions, but is {custom_ops!r}")
-    return dict(custom_ops or {})
-
-
-def _checked_names(names: Any) -> tuple[str, ...]:
-    if isinstance(names, str) or not isinstance(names, Collection) or not all(isinstance(n, str) for n in names):
-        raise InputError(f"extra_outputs must be a list of tensors' names, not {names!r}")
-    return tuple(dict.fromkeys(names))
-
-
 def checked_shapes(inputs: list[TensorInfo], shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
     names = [info.name for info in inputs]
     if not isinstance(shapes, Mapping):
@@ -134,7 +140,7 @@ def checked_shapes(inputs: list[TensorInfo], shapes: Mapping[str, Sequence[int]]
     for name, shape in shapes.items():
         if name not in names:
             raise InputError(f"shapes names {name!r}, but the model's inputs are {names}")
-        if not isinstance(shape, Collection) or not all(isinstance(n, int | np.integer) and n >= 0 for n in shape):
+        if not is_shape(shape):
             raise InputError(f"the shape of {name!r} must hold sizes of 0 or more, not {shape!r}")
     return {name: tuple(map(int, shape)) for name, shape in shapes.items()}
 
@@ -147,27 +153,18 @@ class Model:
 
     Attributes:
         inputs: The inputs, in the graph's order.
-        outputs: The outputs, in the graph's order.
+        outputs: The outputs, in the graph's order. Where the structure depends on an input's shape or value, they are
+            as the file declares them, and a type that it does not declare is `object`.
         metadata: What the file says of itself, such as its properties and packed labels.
     """
 
     def __init__(self, recipe: Recipe, queue_size: int = _QUEUE_SIZE) -> None:
-        source, shapes = recipe.source, recipe.request.shapes
         self._variants = Variants(recipe)
-        self.metadata: dict[str, Any] = source.metadata
-        self.inputs: list[TensorInfo] = [
-            replace(info, shape=shapes[info.name], default_shape=shapes[info.name]) if info.name in shapes else info
-            for info in source.inputs
-        ]
-        self.outputs: list[TensorInfo] = list(source.outputs)
-        declared = {info.name for info in source.outputs}
-        self.outputs += [
-            TensorInfo(n, None, np.dtype(object)) for n in recipe.request.extra_outputs if n not in declared
-        ]
-        if general := self._variants.general:
-            self.outputs = [described(name, tensor) for name, tensor in general.program.graph.outputs.items()]
+        self.metadata: dict[str, Any] = recipe.source.metadata
+        self.inputs: list[TensorInfo] = inputs_of(recipe)
+        self.outputs: list[TensorInfo] = outputs_of(recipe, self._variants)
         self._edges = list(self.inputs), list(self.outputs)  # The public lists are the caller's to change.
-        self._origin: tuple[ModelFile | Source, dict[str, Any]] | None = None
+        self._origin: tuple[ModelFile | Source, Options] | None = None
         self._idle: list[Lane] = []
         self._submissions = Submissions(queue_size, max(1, usable_cores() // recipe.settings.threads))
 
@@ -181,6 +178,11 @@ class Model:
 
         Returns:
             Arrays by name, in the order of `outputs`. They are new, but for those in `out`.
+
+        Raises:
+            InputError: An input does not fit the model, holds an index out of range, or takes it past a limit.
+            UnsupportedError: These inputs lead to something that is not implemented.
+            UlnaError: The model is closed.
         """
         try:
             lane = self._idle.pop()
@@ -204,15 +206,11 @@ class Model:
         Raises:
             UlnaError: The queue stayed full, or the model is closed.
         """
-        with loading():
-            from concurrent.futures import Future
-
-        check_priority(priority)
-        self._variants.check_open()
+        check_submission(priority, timeout)
+        limits = self._variants.recipe.request.limits
         future: Future[dict[str, NDArray]] = Future()
-        infos = self._edges[0]
         try:
-            copies = {info.name: array.copy() for info, array in zip(infos, input_arrays(infos, inputs))}
+            copies = copied_inputs(self._edges[0], inputs, limits)
         except InputError as error:
             future.set_exception(error.with_traceback(None))
         else:
@@ -255,16 +253,15 @@ class Model:
     def __reduce__(self) -> tuple[Callable[[Any], Model], tuple[Any]]:
         from ulna.runtime.portable import self_contained
 
-        origin, options = self._origin or (self._variants.recipe.source, {})
-        return functools.partial(load, **options), (
-            self_contained(origin) if isinstance(origin, ModelFile) else origin,
-        )
+        if not (loaded_from := self._origin):
+            raise Closed
+        origin, options = loaded_from
+        model = self_contained(origin) if isinstance(origin, ModelFile) else origin
+        return functools.partial(load, **vars(options)), (model,)
 
-
-def described(name: str, tensor: Tensor) -> TensorInfo:
-    shape = tuple(size if isinstance(size, int) else str(size) for size in tensor.shape)
-    default = tuple(size if isinstance(size, int) else 1 for size in shape)
-    return TensorInfo(name, shape, tensor.dtype, tensor.quantization, default)
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{info.name!r}: {info}" for info in infos) for infos in self._edges)
+        return inert(f"<ulna.Model {inputs} -> {outputs}>")
 
 
 class Context:

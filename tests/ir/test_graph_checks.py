@@ -99,3 +99,9 @@ def test_a_small_constant_is_not_blown_up_while_loading():
     assert e.add(Broadcast((1 << 24,)), one).value is None
     with pytest.raises(ModelError, match="past the limit"):
         e.add(Broadcast((1 << 30,)), one)
+
+
+@pytest.mark.parametrize("numbers", [(1, 0.5), (1, float("nan")), (1, 2**70), ("small", 0), (1, None)])
+def test_quantization_takes_only_numbers_and_whole_zero_points(numbers):
+    with pytest.raises(ModelError, match="zero point"):
+        Quantization(*numbers)

@@ -11,6 +11,7 @@ import pytest
 
 import ulna
 from tests.support.graphs import Sketch, run
+from ulna.backends.opencl import runner
 from ulna.backends.opencl.device import Device, choose
 from ulna.backends.opencl.tuning import Tuner
 from ulna.ops.elementwise import Unary
@@ -48,15 +49,8 @@ def test_a_device_is_chosen_by_number_or_name_and_a_gpu_comes_first():
         Device(0, "pthread", "PoCL", "cpu", 1, 1, False),
         Device(1, "GeForce RTX 3080", "CUDA", "gpu", 1, 1, False),
     ]
-    assert [choose(found, wanted).index for wanted in (None, 0, "0", "1", "pocl", "3080", "rtx")] == [
-        1,
-        0,
-        0,
-        1,
-        0,
-        1,
-        1,
-    ]
+    choices = {None: 1, 0: 0, "0": 0, "1": 1, "pocl": 0, "3080": 1, "rtx": 1, "GPU": 1, "cpu": 0}
+    assert {wanted: choose(found, wanted).index for wanted in choices} == choices
     with pytest.raises(ulna.InputError, match="no OpenCL device 2; the devices are 0: pthread; 1: GeForce"):
         choose(found, 2)
 
@@ -128,6 +122,30 @@ def test_a_driver_that_runs_out_of_memory_in_a_run(device, monkeypatch):
         patch.setattr(device.cl, "enqueue_nd_range_kernel", allocate_too_much)
         model.run(picture())
     np.testing.assert_allclose(model.run(picture())["y0"], expected(picture()), atol=1e-4)
+
+
+@pytest.mark.parametrize("stop", ["close", "Ctrl-C"])
+def test_a_long_run_can_be_stopped(device, monkeypatch, stop):
+    monkeypatch.setattr(runner, "_BATCH_WORK", 1)
+    deep = Sketch(lambda emit, x: two_layers(emit, two_layers(emit, x)), ((1, 20, 20, 16), "f"))
+    model, enqueue, launched = ulna.load(deep, backends=["opencl"]), device.cl.enqueue_nd_range_kernel, []
+    whole = model.run(picture())["y0"]
+
+    def stop_at_the_second(*arguments):
+        launched.append(enqueue(*arguments))
+        if len(launched) == 2:
+            if stop == "Ctrl-C":
+                raise KeyboardInterrupt
+            model.close()
+        return launched[-1]
+
+    with monkeypatch.context() as patch, pytest.raises(ulna.UlnaError if stop == "close" else KeyboardInterrupt):
+        patch.setattr(device.cl, "enqueue_nd_range_kernel", stop_at_the_second)
+        model.run(picture())
+    assert [event.command_execution_status for event in launched] == [device.cl.command_execution_status.COMPLETE] * 2
+    if stop == "Ctrl-C":
+        np.testing.assert_array_equal(model.run(picture())["y0"], whole)
+    np.testing.assert_allclose(whole, run(deep, picture(), backends=["reference"])[0], atol=1e-4)
 
 
 def test_without_the_package_the_next_backend_takes_over_with_one_warning(monkeypatch):

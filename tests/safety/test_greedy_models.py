@@ -1,5 +1,6 @@
 """A small model that asks for a great deal is refused, or left to run time, without allocating it."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -9,8 +10,11 @@ import numpy as np
 import pytest
 
 import ulna
+from tests.support.graphs import Sketch
 from tests.support.greedy_models import GREEDY
 from tests.support.onnx_models import build, imported, integers, titles
+from ulna.ops.elementwise import Binary, Unary
+from ulna.ops.reduction import Accumulate
 
 
 @pytest.fixture(scope="module")
@@ -78,3 +82,30 @@ def test_size_arithmetic_wraps_around_like_any_integers():
     body = "n = Shape (x) \n m = Mul (n, big) \n y = Mul (m, big)"
     model = ulna.load(build(f"(float[N] x) => (int64[] y) {{ {body} }}", big=np.int64(2**40 + 1)))
     assert model.run(np.ones(3, np.float32))["y"].tolist() == [3 * (2**41 + 1)]
+
+
+def across_backends(size, is_kept):
+    """Twenty tensors of the input's size, each from `reference`. They are all kept, or each replaces the last."""
+
+    def build(emit, x):
+        results = [x]
+        for _ in range(20):
+            results.append(emit.add(Accumulate("sum", 0), emit.add(Unary("abs"), results[-1])))
+        return functools.reduce(functools.partial(emit.add, Binary("add")), results) if is_kept else results[-1]
+
+    return Sketch(build, ((size,), "i4"))
+
+
+@pytest.mark.parametrize("size", [1 << 16, "n"])
+def test_tensors_between_backends_count_while_they_are_kept(size):
+    x, limits = np.zeros(1 << 16, np.int32), ulna.Limits(memory=2 << 20)
+    with pytest.raises(ulna.UlnaError, match=r"working memory in bytes is .* past the limit"):
+        ulna.load(across_backends(size, is_kept=True), limits=limits).run(x)
+    assert not ulna.load(across_backends(size, is_kept=False), limits=limits).run(x)["y0"].any()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_inputs_count_as_working_memory(backend):
+    model = build("(float[n] x) => (float[1] y) { y = ReduceMax (x) }")
+    with pytest.raises(ulna.InputError, match="past the limit"):
+        ulna.load(model, backends=[backend], limits=ulna.Limits(memory=1 << 20)).run(np.ones(1 << 19, np.float32))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ulna
-from tests.service.serving_models import SCALED, mirror
+from tests.service.serving_models import mirror
 from tests.support import tflite_models, tflite_programs
 from tests.support.onnx_models import build, floats
 
@@ -169,9 +169,21 @@ def test_inner_tensors_follow_the_outputs():
     assert {name: y.tolist() for name, y in model.run([1, -2]).items()} == {"y": [0, 2], "inner": [-1, 2]}
 
 
-@pytest.mark.parametrize(
-    "option", [{"custom_ops": {"Scale": 3}}, {"extra_outputs": "y"}, {"queue_size": 0}, {"shapes": {"x": 2}}]
-)
-def test_a_bad_option_is_named(option):
-    with pytest.raises(ulna.InputError, match=next(iter(option)).removesuffix("s")):
-        ulna.load(SCALED, **option)
+@pytest.mark.parametrize("named", ["a", "b"])
+def test_outputs_that_are_one_tensor_share_no_memory(named):
+    model = ulna.load(build("(float[n] x) => (float[n] a, float[n] b) { a = Neg(x)  b = Neg(x) }"))
+    x, target = floats(9000), np.zeros(9000, np.float32)
+    outputs = model.run(x, out={named: target})
+    assert outputs[named] is target and not np.shares_memory(outputs["a"], outputs["b"])
+    np.testing.assert_array_equal([outputs["a"], outputs["b"]], [-x, -x])
+
+
+def test_memory_that_runs_out_in_a_repeated_run_is_an_input_error(monkeypatch):
+    def fail(*arguments, **options):
+        raise MemoryError
+
+    model, x = ulna.load(mirror()), floats(5000, 4)
+    model.run(x)
+    with monkeypatch.context() as patch, pytest.raises(ulna.InputError, match="not enough memory"):
+        patch.setattr(np, "empty", fail)
+        model.run(x)

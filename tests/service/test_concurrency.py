@@ -1,5 +1,7 @@
 import multiprocessing
+import os
 import pickle
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,9 +12,11 @@ import pytest
 import ulna
 from tests.service.serving_models import SCALED, as_bytes, mirror, picture, run_script, scale
 from tests.support.demo import DETECTOR
+from tests.support.graphs import Sketch
 from tests.support.onnx_models import build, floats
 from tests.support.shared import SHARED, needs_shared
 from ulna.native import pool
+from ulna.runtime import forks
 
 FORK = multiprocessing.get_context("fork")
 REAL = ["mlperf_tiny_vww_int8", "mlperf_tiny_kws_int8", "lstm_mnist_int8"]
@@ -121,6 +125,42 @@ def test_a_child_forked_while_others_run_and_load_can_do_both():
         print({os.waitpid(child, 0)[1] for child in children})
     """
     assert run_script(script, DETECTOR) == "{0}"
+
+
+class PausedLoad(Sketch):
+    """A model whose load calls a function midway."""
+
+    def __init__(self, pause):
+        super().__init__(lambda emit, x: (pause(), x)[1], ((1,), "f"))
+
+
+def test_a_fork_waits_for_a_load_in_another_thread():
+    begun, steps = threading.Event(), []
+
+    def pause():
+        begun.set()
+        time.sleep(0.2)
+        steps.append("loaded")
+
+    with ThreadPoolExecutor(1) as other:
+        other.submit(ulna.load, PausedLoad(pause))
+        assert begun.wait(60)
+        assert in_forked_child(lambda: steps) == ["loaded"]
+
+
+def test_loads_that_fork_do_not_wait_for_each_other(monkeypatch):
+    monkeypatch.setattr(forks, "_LONGEST_WAIT_SECONDS", 150)
+    both, answers = threading.Barrier(2, timeout=60), []
+
+    def pause():
+        both.wait()
+        if not (child := os.fork()):
+            os._exit(len(ulna.load(mirror(), backends=["reference"]).outputs))
+        answers.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    with ThreadPoolExecutor(2) as others:
+        list(others.map(ulna.load, [PausedLoad(pause)] * 2, timeout=120))
+    assert answers == [2, 2]
 
 
 def test_a_daemon_process_compiles(tmp_path, monkeypatch):

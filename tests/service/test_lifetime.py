@@ -9,7 +9,10 @@ import pytest
 import ulna
 from tests.service.serving_models import as_bytes, mirror, picture, run_script
 from tests.support.demo import DETECTOR, ROOT
+from tests.support.graphs import Sketch
 from tests.support.onnx_models import build
+from ulna.ops.control import Loop
+from ulna.ops.emitter import Emitter
 
 
 def test_a_closed_model_says_so():
@@ -47,6 +50,19 @@ def test_closing_under_callers_gives_each_an_answer_or_an_error():
             time.sleep(turn * 0.003)
             model.close()
             list(results)
+
+
+def test_closing_stops_a_loop_that_has_no_kernel():
+    def spin(emit, flag):
+        body = Emitter()
+        body.graph.outputs = {"again": body.constant(True), "same": body.input("x", flag.type)}
+        return emit.add(Loop((flag.type,), (), body.graph, 1), flag, flag)
+
+    model = ulna.load(Sketch(spin, ((), bool)), limits=ulna.Limits(iterations=1 << 60))
+    future = model.submit(True)
+    time.sleep(0.05)
+    model.close()
+    assert "is closed" in str(future.exception(20))
 
 
 def test_closing_stops_a_long_loop():

@@ -1,10 +1,13 @@
 import asyncio
+import concurrent.futures
+import sys
 
 import numpy as np
 import pytest
 
 import ulna
 from tests.service.serving_models import Gate, mirror
+from tests.support.onnx_models import build
 
 
 @pytest.fixture
@@ -82,3 +85,33 @@ def test_futures_can_be_awaited():
         return await asyncio.gather(*(asyncio.wrap_future(model.submit([[n] * 4])) for n in range(5)))
 
     assert [outputs["doubled"][0, 0] for outputs in asyncio.run(serve(ulna.load(mirror())))] == [0, 2, 4, 6, 8]
+
+
+def test_a_callback_that_exits_strands_no_run(gate):
+    gate.hold().add_done_callback(lambda _: sys.exit())
+    waiting = gate.model.submit([1])
+    gate.opened.set()
+    assert waiting.result(20)["y"] == 3
+    assert gate.model.submit([2]).result(20)["y"] == 6
+
+
+def test_a_cancelled_run_gives_up_its_place_in_the_queue(gate):
+    gate.hold()
+    first, _ = gate.model.submit([1]), gate.model.submit([2])
+    first.cancel()
+    last = gate.model.submit([3], timeout=0)
+    assert concurrent.futures.wait([first], 0).done
+    gate.opened.set()
+    assert (last.result()["y"], gate.seen) == (9, [0, 2, 3])
+
+
+def test_an_input_that_is_too_large_to_copy_fails_its_future():
+    model = ulna.load(build("(float[m,n] x) => (float[m,n] y) { y = Neg(x) }"), backends=["reference"])
+    error = model.submit(np.broadcast_to(np.float32(1), (1 << 30, 1 << 30))).exception()
+    assert isinstance(error, ulna.InputError) and "past the limit" in str(error)
+
+
+@pytest.mark.parametrize("option", [{"priority": "urgent"}, {"timeout": "1"}, {"timeout": float("nan")}])
+def test_a_bad_option_is_refused_at_once(gate, option):
+    with pytest.raises(ulna.InputError, match=next(iter(option))):
+        gate.model.submit([1], **option)

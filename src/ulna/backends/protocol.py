@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
@@ -26,7 +26,7 @@ class Settings:
     Attributes:
         progress: Is told how many kernels are compiled, and of how many.
         isa: The name of the instruction set to write code for, in place of this processor's.
-        device: The OpenCL device, by its number or a part of its name.
+        device: The OpenCL device, as `load` takes it.
         half_precision: Lets a backend keep float tensors in 16 bits.
     """
 
@@ -100,28 +100,15 @@ class Allocation(NamedTuple):
 
 
 class Outline(NamedTuple):
-    """What a segment does for given sizes. `notes` explain fusions that were declined."""
+    """What a segment does for given sizes. `notes` explain fusions that were declined.
+
+    A runner keeps its `memory` from run to run, unless that `is_temporary`.
+    """
 
     calls: list[Work]
     memory: list[Allocation]
     notes: list[str]
-
-
-class Runner(Protocol):
-    """A segment with working memory of its own. One thread uses it at a time."""
-
-    def run(
-        self,
-        inputs: Sequence[NDArray],
-        sizes: Sizes,
-        out: Sequence[NDArray | None] | None = None,
-        trace: list[Timing] | None = None,
-    ) -> list[NDArray]:
-        """Returns C-contiguous arrays that the caller owns, and leaves the inputs alone.
-
-        The inputs have the right types and shapes, but any strides. An array in `out` is aligned and C-contiguous,
-        overlaps no input, and may be written and returned in place of a new one.
-        """
+    is_temporary: bool = False
 
 
 class Staging(NamedTuple):
@@ -146,19 +133,24 @@ class Bound(Protocol):
         """As `Runner.run`, but `out` may be short, and an array there of the wrong shape is passed over."""
 
 
-@runtime_checkable
-class Bindable(Protocol):
-    """A runner that can do beforehand all that depends only on the sizes, which makes repeated runs quicker."""
+class Runner(Protocol):
+    """A segment with working memory of its own. One thread uses it at a time."""
 
-    def bind(self, sizes: Sizes) -> Bound: ...
+    def run(
+        self,
+        inputs: Sequence[NDArray],
+        sizes: Sizes,
+        out: Sequence[NDArray | None] | None = None,
+        trace: list[Timing] | None = None,
+    ) -> list[NDArray]:
+        """Returns C-contiguous arrays that the caller owns, and leaves the inputs alone.
 
+        The inputs have the right types and shapes, but any strides. An array in `out` is aligned and C-contiguous,
+        overlaps no input, and may be written and returned in place of a new one.
+        """
 
-@runtime_checkable
-class Cancellable(Protocol):
-    """An executable that can stop early."""
-
-    def cancel(self) -> None:
-        """Any thread may call it. Runs that are under way, and all later ones, raise `Closed`."""
+    def bind(self, sizes: Sizes) -> Bound | None:
+        """Does beforehand all that depends only on the sizes, or returns None if that would gain nothing."""
 
 
 class Executable(Protocol):
@@ -171,6 +163,9 @@ class Executable(Protocol):
 
     def outline(self, sizes: Sizes) -> Outline:
         """Needs no `compile`."""
+
+    def cancel(self) -> None:
+        """Any thread may call it. Runs that are under way, and all later ones, raise `Closed`."""
 
 
 class Backend(Protocol):

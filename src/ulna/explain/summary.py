@@ -8,7 +8,6 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ulna.api import described
 from ulna.backends.protocol import Outline
 from ulna.errors import ModelError, UnsupportedError
 from ulna.explain.diagram import Diagram, diagrams_of
@@ -21,6 +20,7 @@ from ulna.ir.sizes import GuardFailed, NeedsShapes, Sizes
 from ulna.ops.emitter import NeedsValues
 from ulna.passes import optimize
 from ulna.runtime.placement import Placement, place
+from ulna.runtime.edges import described
 from ulna.runtime.prepare import Recipe, import_graph, working_memory
 from ulna.runtime.program import Program
 from ulna.runtime.variants import Variant, Variants

@@ -10,7 +10,7 @@ _USUAL_EXPANSION = 100
 _HIGHEST = {"rank": 32}  # Some of NumPy's functions take no more, and kernels add axes of their own.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     """Bounds on what a model may ask for. The defaults are well above what real models need.
 

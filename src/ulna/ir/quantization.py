@@ -30,9 +30,7 @@ class Quantization:
     holds_no_sizes: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        with np.errstate(over="ignore"):
-            scales = np.asarray(self.scale, np.float32).ravel()
-        zero_points = np.asarray(self.zero_point, np.int64).ravel()
+        scales, zero_points = _as_vectors(self.scale, self.zero_point)
         valid = np.isfinite(scales) & (scales > 0)
         if not scales.size or not valid.all():
             raise ModelError(f"a scale must be positive and finite, not {scales[~valid][:1].tolist()}")
@@ -52,6 +50,17 @@ class Quantization:
         if isinstance(self.scale, tuple):
             return f"{len(self.scale)} scales on axis {self.axis}"
         return f"scale {self.scale:.6g}, zero point {self.zero_point}"
+
+
+def _as_vectors(scale: ArrayLike, zero_point: ArrayLike) -> tuple[NDArray[np.float32], NDArray[np.int64]]:
+    try:
+        with np.errstate(all="ignore"):
+            scales, zero_points = np.asarray(scale, np.float32), np.asarray(zero_point, np.int64)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ModelError(f"a scale or a zero point cannot be read: {error}") from None
+    if type(zero_point) is not int and not np.array_equal(zero_points, zero_point):
+        raise ModelError(f"a zero point must be an integer, not {zero_point!r}")
+    return scales.ravel(), zero_points.ravel()
 
 
 def scales_of(quantization: Quantization, rank: int = 0) -> NDArray[np.float32]:

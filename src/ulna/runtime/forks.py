@@ -1,19 +1,21 @@
-"""What a forked child must repair, since it has its parent's locks but none of the threads that held them."""
+"""Makes forking safe. A child has its parent's locks, but none of the threads that held them.
+
+The locks of a loaded model are made anew in the child. A load takes locks that are not Ulna's, such as that of each
+module it imports, so a fork waits for other threads' loads, and keeps new ones from starting.
+"""
 
 from __future__ import annotations
 
-# These have fork handlers of their own, which fail if they are registered while another thread is forking.
+# Its fork handlers take locks that a load needs. Handlers run last first, so the one here must be registered later.
 import concurrent.futures.thread  # noqa: F401
 import os
-import sys
 import threading
-import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Protocol
 
-_IMPORT_WAIT_SECONDS = 10
+_LONGEST_WAIT_SECONDS = 30  # A load may itself be waiting for the thread that forks, through a callback.
 
 
 class HasLocks(Protocol):
@@ -21,7 +23,9 @@ class HasLocks(Protocol):
 
 
 _owners: weakref.WeakSet[HasLocks] = weakref.WeakSet()
-_loads: list[int] = []  # the thread of each load that is under way
+_changed = threading.Condition()
+_loading: list[int] = []  # the thread of each load that is under way
+_forking: set[int] = set()
 
 
 def repair_after_fork(owner: HasLocks) -> None:
@@ -30,45 +34,40 @@ def repair_after_fork(owner: HasLocks) -> None:
 
 @contextmanager
 def loading() -> Iterator[None]:
-    """Marks work that imports modules on first use."""
+    """Marks work in the middle of which no other thread should fork."""
     thread = threading.get_ident()
-    _loads.append(thread)
+    with _changed:
+        _changed.wait_for(lambda: thread in _loading or _forking <= {thread})
+        _loading.append(thread)
     try:
         yield
     finally:
-        _loads.remove(thread)
+        with _changed:
+            _loading.remove(thread)
+            _changed.notify_all()
 
 
-def _module_locks() -> dict[str, Any]:
-    return getattr(sys.modules["_frozen_importlib"], "_module_locks", {})
+def _before_fork() -> None:
+    with _changed:
+        _forking.add(threading.get_ident())
+        _changed.notify_all()
+        _changed.wait_for(lambda: _forking.issuperset(_loading), _LONGEST_WAIT_SECONDS)
 
 
-def _wait_for_imports() -> None:
-    """Holds a fork back while another thread's load is importing, since half a package cannot always be mended."""
-    this, deadline = threading.get_ident(), time.monotonic() + _IMPORT_WAIT_SECONDS
-    while (others := set(_loads) - {this}) and time.monotonic() < deadline:
-        if not any(getattr(reference(), "owner", None) in others for reference in list(_module_locks().values())):
-            return
-        time.sleep(0.001)
+def _after_fork_in_parent() -> None:
+    with _changed:
+        _forking.discard(threading.get_ident())
+        _changed.notify_all()
 
 
-def _forget_broken_imports() -> None:
-    """Python leaves a module that a lost thread was importing locked and half made. The child imports it anew."""
-    locks = _module_locks()
-    for name, reference in list(locks.items()):
-        if getattr(reference(), "owner", None) != threading.get_ident():
-            del locks[name]
-            if getattr(getattr(sys.modules.get(name), "__spec__", None), "_initializing", False):
-                del sys.modules[name]
-
-
-def _repair() -> None:
-    if set(_loads) - {threading.get_ident()}:
-        _forget_broken_imports()
-        _loads[:] = [thread for thread in _loads if thread == threading.get_ident()]
+def _after_fork_in_child() -> None:
+    global _changed
+    _changed = threading.Condition()
+    _forking.clear()
+    _loading[:] = [thread for thread in _loading if thread == threading.get_ident()]
     for owner in list(_owners):
         owner.after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_wait_for_imports, after_in_child=_repair)
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

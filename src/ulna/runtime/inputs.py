@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.errors import InputError
+from ulna.errors import InputError, ModelError
 from ulna.importers.source import TensorInfo
+from ulna.ir.limits import Limits, check_limit
 
 
 def input_arrays(infos: Sequence[TensorInfo], given: Any) -> list[NDArray]:
@@ -23,6 +24,18 @@ def input_arrays(infos: Sequence[TensorInfo], given: Any) -> list[NDArray]:
     if len(given) != len(names) or not all(name in given for name in names):
         raise InputError(f"the inputs {list(given)} were given, but the model expects {names}")
     return [input_array(info, given[info.name]) for info in infos]
+
+
+def copied_inputs(infos: Sequence[TensorInfo], given: Any, limits: Limits) -> dict[str, NDArray]:
+    """For a run that starts later, by when the caller may have reused its arrays."""
+    try:
+        arrays = input_arrays(infos, given)
+        check_limit(limits, "memory", sum(array.nbytes for array in arrays), "the size in bytes of the inputs")
+        return {info.name: array.copy() for info, array in zip(infos, arrays)}
+    except ModelError as error:
+        raise InputError(str(error)) from None
+    except MemoryError:
+        raise InputError("there is not enough memory to copy the inputs") from None
 
 
 def input_array(info: TensorInfo, value: Any) -> NDArray:

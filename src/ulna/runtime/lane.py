@@ -7,6 +7,7 @@ from typing import Any
 from numpy import ndarray
 from numpy.typing import NDArray
 
+from ulna.errors import InputError
 from ulna.importers.source import TensorInfo
 from ulna.runtime.inputs import input_arrays
 from ulna.runtime.outputs import Targets
@@ -55,24 +56,12 @@ class Lane:
         return named
 
     def _run_checked(self, given: Any, out: Any) -> dict[str, NDArray]:
-        """Arrays like those of the last run need no conversion, no choice of variant and no sizes worked out."""
-        shortcut, is_named = self._workspace.shortcut, type(given) is dict
-        if shortcut is None or (len(given) if is_named else 1) != self._input_count:
-            return self._run_in_full(given, out)
-        arrays = []
-        for name, shape, dtype in shortcut.inputs:
-            array = given.get(name) if is_named else given
-            if type(array) is not ndarray or array.shape != shape or array.dtype != dtype:
-                del shortcut
-                return self._run_in_full(given, out)
-            arrays.append(array)
-        if shortcut.initial_state:
-            arrays += self.state or shortcut.initial_state
-        if out is None:
-            results = shortcut.run(arrays, None)
-        else:
-            targets = Targets(self._outputs, out)
-            results = targets.filled(shortcut.run(arrays, targets.direct(arrays)))
+        try:
+            results = self._run_like_the_last(given, out)
+            if results is None:
+                results = self._run_in_full(given, out)
+        except MemoryError:
+            raise InputError("there is not enough memory to run the model on these inputs") from None
         if self._keeps_state:
             self.state = results[len(self._places) :]
         named = {}
@@ -80,13 +69,27 @@ class Lane:
             named[name] = results[place]
         return named
 
-    def _run_in_full(self, given: Any, out: Any) -> dict[str, NDArray]:
+    def _run_like_the_last(self, given: Any, out: Any) -> list[NDArray] | None:
+        """Arrays like those of the last run need no conversion, no choice of variant and no sizes worked out."""
+        shortcut, is_named = self._workspace.shortcut, type(given) is dict
+        if shortcut is None or (len(given) if is_named else 1) != self._input_count:
+            return None
+        arrays = []
+        for name, shape, dtype in shortcut.inputs:
+            array = given.get(name) if is_named else given
+            if type(array) is not ndarray or array.shape != shape or array.dtype != dtype:
+                return None
+            arrays.append(array)
+        if shortcut.initial_state:
+            arrays += self.state or shortcut.initial_state
+        if out is None:
+            return shortcut.run(arrays, None)
+        targets = Targets(self._outputs, out)
+        return targets.filled(shortcut.run(arrays, targets.direct(arrays)))
+
+    def _run_in_full(self, given: Any, out: Any) -> list[NDArray]:
         arrays = input_arrays(self._inputs, given)
         targets = None if out is None else Targets(self._outputs, out)
         direct = targets.direct(arrays) if targets else None
         results = self._variants.run(arrays, self.state, direct, workspace=self._workspace)
-        if targets:
-            results = targets.filled(results)
-        if self._keeps_state:
-            self.state = results[len(self._places) :]
-        return {name: results[place] for name, place in self._places}
+        return targets.filled(results) if targets else results

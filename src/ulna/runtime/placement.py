@@ -16,7 +16,7 @@ from ulna.ir.sizes import Size, bounds, product
 from ulna.ops.control import Control
 from ulna.ops.shapes import ReadSizes
 
-_BACKENDS = {"cpu": "CpuBackend", "opencl": "OpenClBackend", "reference": "ReferenceBackend"}
+BACKENDS = {"cpu": "CpuBackend", "opencl": "OpenClBackend", "reference": "ReferenceBackend"}
 
 # A trip to a device and back costs about as much as this many multiply-adds or computed elements on the host.
 _WORK_PER_TRIP = 200_000
@@ -26,18 +26,18 @@ _TYPICAL_FREE_SIZE = 64
 
 def open_backends(names: Sequence[str], settings: Settings) -> list[Backend]:
     """Leaves out, with a warning, a backend that cannot start here. Raises `Unavailable` if none can."""
-    if not names or not set(names) <= _BACKENDS.keys():
-        raise InputError(f"backends must be a list of some of {list(_BACKENDS)}, not {names!r}")
+    if not names or not set(names) <= BACKENDS.keys():
+        raise InputError(f"backends must be a list of some of {list(BACKENDS)}, not {names!r}")
     backends, problems = [], []
     for name in dict.fromkeys(names):
         try:
-            backends.append(getattr(importlib.import_module(f"ulna.backends.{name}"), _BACKENDS[name])(settings))
+            backends.append(getattr(importlib.import_module(f"ulna.backends.{name}"), BACKENDS[name])(settings))
         except Unavailable as reason:
             problems.append(f"the {name} backend cannot start: {reason}")
     if not backends:
         raise Unavailable("\n".join(problems))
     for problem in problems:
-        warnings.warn(f"{problem}. The model runs on {backends[0].name}.", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"{problem}. The model runs on {backends[0].name}.", RuntimeWarning, stacklevel=4)
     return backends
 
 

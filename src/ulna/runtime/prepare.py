@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ulna.backends.protocol import Backend, Settings
 from ulna.errors import UnsupportedError
 from ulna.importers.source import Request, Source
-from ulna.ir.graph import Graph, Node
+from ulna.ir.graph import Graph, Node, Tensor
 from ulna.ir.limits import check_limit
 from ulna.ir.sizes import Sizes
 from ulna.passes import optimize
@@ -67,14 +67,27 @@ def plan_program(recipe: Recipe, request: Request) -> Program:
 
 def working_memory(program: Program, sizes: Sizes) -> int:
     """The bytes that one run needs, inputs and outputs included, up to the first size that depends on data."""
+
+    def bytes_of(tensors: Iterable[Tensor]) -> int:
+        return sum(sizes[tensor.type.nbytes] for tensor in tensors if sizes.knows(tensor.type.nbytes))
+
     edges = {*program.sources, *program.results}
-    total = sum(sizes[tensor.type.nbytes] for tensor in edges if sizes.knows(tensor.type.nbytes))
+    kept, live, peak = bytes_of(edges), 0, 0  # `live` counts the arrays that one stage leaves for a later one.
     for stage in program.stages:
         if stage.nodes[-1].op.measured:
             break
+        made, temporary = bytes_of(set(stage.outputs) - edges), 0
         if stage.executable:
-            total += max((piece.offset + piece.size for piece in stage.executable.outline(sizes).memory), default=0)
-    return total
+            outline = stage.executable.outline(sizes)
+            own = max((piece.offset + piece.size for piece in outline.memory), default=0)
+            kept, temporary = (kept, own) if outline.is_temporary else (kept + own, 0)
+        peak = max(peak, live + max(made, temporary))
+        live += made - bytes_of(set(stage.last_used) - edges)
+    return kept + peak
+
+
+def check_memory(program: Program, sizes: Sizes) -> None:
+    check_limit(program.limits, "memory", working_memory(program, sizes), "the working memory in bytes")
 
 
 def compile_program(recipe: Recipe, request: Request) -> Program:
@@ -82,6 +95,6 @@ def compile_program(recipe: Recipe, request: Request) -> Program:
     program = plan_program(recipe, request)
     weakref.finalize(program, _unlink, list(program.graph.walk())).atexit = False
     if not program.has_free_inputs:
-        check_limit(request.limits, "memory", working_memory(program, program.no_sizes), "the working memory in bytes")
+        check_memory(program, program.no_sizes)
     program.compile()
     return program

@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Bindable, Bound, Cancellable, Executable, Timing
+from ulna.backends.protocol import Bound, Closed, Executable, Runner, Timing
 from ulna.ir.graph import Graph, Node, Tensor
 from ulna.ir.limits import Limits
 from ulna.ir.sizes import Dim, GuardFailed, Sizes
@@ -56,6 +56,7 @@ class Program:
             last_reader[tensor].last_used.append(tensor)
         self.no_sizes = Sizes(graph.space)
         self.has_free_inputs = any(isinstance(size, Dim) for tensor in self.sources for size in tensor.shape)
+        self.is_cancelled = False
         self.extended = functools.lru_cache(_KEPT_SIZES)(_extended)
 
     def _stage(self, part: tuple | Node, placements: dict[Node, Placement]) -> Stage:
@@ -83,9 +84,12 @@ class Program:
             executable.compile()
 
     def cancel(self) -> None:
-        for executable in self.executables():
-            if isinstance(executable, Cancellable):
-                executable.cancel()
+        self.is_cancelled = True
+        for stage in self.stages:
+            if stage.executable:
+                stage.executable.cancel()
+            for program in stage.programs:
+                program.cancel()
 
     def sizes_for(self, shapes: Sequence[tuple[int, ...]]) -> Sizes:
         """The sizes that follow from the shapes of the graph's sources. Raises `GuardFailed`."""
@@ -108,9 +112,7 @@ def _extended(sizes: Sizes, declared: tuple[tuple, ...], shapes: tuple[tuple[int
 def _fits(array: NDArray | None, tensor: Tensor, sizes: Sizes) -> bool:
     if array is None or array.dtype != tensor.dtype:
         return False
-    return all(not isinstance(n, Dim) or sizes.knows(n) for n in tensor.shape) and array.shape == sizes.shape(
-        tensor.shape
-    )
+    return all(map(sizes.knows, tensor.shape)) and array.shape == sizes.shape(tensor.shape)
 
 
 class ProgramRunner:
@@ -121,14 +123,14 @@ class ProgramRunner:
         runners = [stage.executable.runner() if stage.executable else None for stage in program.stages]
         self._steps = [runner.run if runner else self._step(stage) for stage, runner in zip(program.stages, runners)]
         only = program.stages[0] if len(program.stages) == 1 else None
-        self._is_one_segment = bool(
-            only and only.executable and (only.inputs, only.outputs) == (program.sources, program.results)
-        )
-        self._bindable = runners[0] if self._is_one_segment and isinstance(runners[0], Bindable) else None
+        is_whole = only and (only.inputs, only.outputs) == (program.sources, program.results)
+        self._sole_runner: Runner | None = runners[0] if is_whole else None
 
     def bind(self, inputs: Sequence[NDArray]) -> Bound | None:
         """The quickest way to run inputs of these shapes, if the backend has one."""
-        return self._bindable and self._bindable.bind(self.program.sizes_for([array.shape for array in inputs]))
+        if self._sole_runner is None:
+            return None
+        return self._sole_runner.bind(self.program.sizes_for([array.shape for array in inputs]))
 
     def _step(self, stage: Stage) -> _Step:
         node, runners = stage.nodes[0], [ProgramRunner(program).run for program in stage.programs]
@@ -137,7 +139,7 @@ class ProgramRunner:
         if isinstance(node.op, Loop):
             limits = self.program.limits
             return lambda inputs, sizes, out, trace: run_loop(node, runners[0], inputs, sizes, limits, trace)
-        return lambda inputs, sizes, out, trace: []
+        return lambda inputs, sizes, out, trace: []  # `ReadSizes`, whose work `_measure` does
 
     def run(self, inputs: Sequence[NDArray], out: Outs = None, trace: Trace = None) -> list[NDArray]:
         """From arrays for the graph's sources to arrays for its results, as a backend's `Runner` does."""
@@ -145,10 +147,13 @@ class ProgramRunner:
         sizes = program.sizes_for([array.shape for array in inputs]) if program.has_free_inputs else program.no_sizes
         if out:
             out = [x if _fits(x, t, sizes) else None for t, x in itertools.zip_longest(program.results, out)]
-        if self._is_one_segment:
-            return self._steps[0](inputs, sizes, out, trace)
+        if self._sole_runner:
+            return self._sole_runner.run(inputs, sizes, out, trace)
+        if program.is_cancelled:  # The body of a loop may have no kernel to notice it.
+            raise Closed
         values = dict(zip(program.sources, inputs))
-        targets = dict(zip(program.results, out)) if out else None
+        # Of the results that are one tensor, the first is the array that its stage returns, and the rest are copies.
+        targets = dict(zip(program.results[::-1], out[::-1])) if out else None
         for stage, step in zip(program.stages, self._steps):
             arrays = [values[tensor] if tensor.value is None else tensor.value for tensor in stage.inputs]
             results = step(arrays, sizes, [targets.get(t) for t in stage.outputs] if targets else None, trace)

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import numbers
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeAlias
+from concurrent.futures import Future
+from typing import Any, TypeAlias
 
 from ulna.backends.protocol import Closed
 from ulna.errors import InputError, UlnaError
 from ulna.runtime.forks import repair_after_fork
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
 _PRIORITIES = ("high", "medium", "low")
 _LINGER_SECONDS = 0.05  # A thread ends when it has had no work for this long, so an idle model has none.
 
-_Entry: TypeAlias = "tuple[Future[Any], Callable[[], Any]]"
+_log = logging.getLogger("concurrent.futures")  # where a future reports its callbacks' other errors
+
+_Entry: TypeAlias = tuple[Future[Any], Callable[[], Any]]
 
 
 class Submissions:
@@ -42,7 +44,7 @@ class Submissions:
             queue = self._queues[priority]
             # A future's callback runs on one of these threads, which must not wait for itself.
             is_own = threading.current_thread() in self._threads
-            if not self._changed.wait_for(lambda: is_own or self._is_closed or len(queue) < self._size, timeout):
+            if not self._changed.wait_for(lambda: is_own or self._is_closed or self._has_room(queue), timeout):
                 raise UlnaError(f"the queue is full: {self._size} runs of {priority} priority are waiting")
             if self._is_closed:
                 raise Closed
@@ -50,6 +52,13 @@ class Submissions:
                 self._add_thread()
             queue.append((future, task))
             self._changed.notify_all()
+
+    def _has_room(self, queue: deque[_Entry]) -> bool:
+        if len(queue) >= self._size:
+            for entry in [entry for entry in queue if entry[0].cancelled()]:
+                queue.remove(entry)
+                _claim(entry[0])  # It tells those who `wait` for the future.
+        return len(queue) < self._size
 
     def _unfinished(self) -> int:
         return self._running + sum(map(len, self._queues.values()))
@@ -68,6 +77,8 @@ class Submissions:
         while entry := self._take():
             try:
                 _settle(*entry)
+            except BaseException as error:  # A future lets a callback's `SystemExit` through, and runs may be waiting.
+                _log.error("exception calling callback for %r", entry[0], exc_info=error)
             finally:
                 del entry  # It holds the model, which the caller may have dropped.
                 with self._changed:
@@ -106,9 +117,11 @@ class Submissions:
             thread.join()
 
 
-def check_priority(priority: str) -> None:
+def check_submission(priority: str, timeout: float | None) -> None:
     if priority not in _PRIORITIES:
         raise InputError(f"priority must be one of {list(_PRIORITIES)}, not {priority!r}")
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and abs(timeout) <= threading.TIMEOUT_MAX):
+        raise InputError(f"timeout must be None or a finite number of seconds, not {timeout!r}")
 
 
 def _claim(future: Future[Any]) -> bool:

@@ -17,19 +17,22 @@ from numpy.typing import NDArray
 
 from ulna.backends.protocol import Bound, Closed
 from ulna.errors import InputError, ModelError, UnsupportedError
-from ulna.ir.sizes import GuardFailed, NeedsShapes
+from ulna.ir.sizes import GuardFailed, NeedsShapes, Sizes
 from ulna.ops.emitter import NeedsValues
 from ulna.runtime.forks import loading, repair_after_fork
-from ulna.runtime.prepare import Recipe, check_supported, compile_program
+from ulna.runtime.prepare import Recipe, check_memory, check_supported, compile_program
 from ulna.runtime.program import Outs, Program, ProgramRunner, Trace
 
 _KEPT_VARIANTS = 16
 
 
 class Variant:
+    """A program, and the state that its runs start from."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
         self.initial_state = [state.initial for state in program.graph.state]
+        self._affordable: weakref.WeakSet[Sizes] = weakref.WeakSet()
 
     def checked_state(self, state: list[NDArray] | None) -> list[NDArray]:
         """A state that another variant left may have other shapes, which native code must never be handed."""
@@ -37,9 +40,14 @@ class Variant:
             raise InputError("the context holds the state of inputs with other shapes; reset the context first")
         return state or self.initial_state
 
-    def run(self, sources: Sequence[NDArray], out: Outs, trace: Trace) -> list[NDArray]:
-        """One run, in working memory that is not kept."""
-        return ProgramRunner(self.program).run(sources, out, trace)
+    def check_memory(self, sources: Sequence[NDArray]) -> None:
+        """For each new shape. Fixed shapes were checked at loading, and a backend checks a program of one stage."""
+        program = self.program
+        if program.has_free_inputs and len(program.stages) > 1:
+            sizes = program.sizes_for([array.shape for array in sources])
+            if sizes not in self._affordable:
+                check_memory(program, sizes)
+                self._affordable.add(sizes)
 
     def takes(self, state: list[NDArray]) -> bool:
         return [(x.shape, x.dtype) for x in state] == [(x.shape, x.dtype) for x in self.initial_state]
@@ -76,6 +84,8 @@ class Workspace:
 
 
 class Variants:
+    """`general` serves every input that passes its guards. It is None if the graph cannot be built so."""
+
     def __init__(self, recipe: Recipe) -> None:
         check_supported(recipe)
         self._recipe: Recipe | None = recipe
@@ -143,9 +153,8 @@ class Variants:
             return self._run_in_spare_memory(inputs, state, out, trace)
         try:
             try:
-                return self._run(
-                    self.general or self.select(inputs, self._by_shape), workspace, inputs, state, out, trace
-                )
+                variant = self.general or self.select(inputs, self._by_shape)
+                return self._run(variant, workspace, inputs, state, out, trace)
             except GuardFailed:
                 return self._run(self.select(inputs, by_shape=True), workspace, inputs, state, out, trace)
         except (GuardFailed, ModelError) as error:
@@ -181,6 +190,7 @@ class Variants:
         trace: Trace,
     ) -> list[NDArray]:
         sources = inputs + variant.checked_state(state)
+        variant.check_memory(sources)
         workspace.shortcut = None
         if (runner := workspace.runners.get(variant)) is None:
             runner = workspace.runners[variant] = ProgramRunner(variant.program)
@@ -193,7 +203,7 @@ class Variants:
 
     def select(self, inputs: Sequence[NDArray], by_shape: bool) -> Variant:
         """The variant for these inputs, which is compiled if it is new."""
-        with self._lock, loading():
+        with self._lock:
             while True:
                 try:
                     return self._special_variant(dict(zip(self._names, inputs)), by_shape)
@@ -213,7 +223,8 @@ class Variants:
         if key not in special:
             values = {name: np.array(inputs[name], order="C") for name in self._by_value}
             request = replace(recipe.request, shapes={**recipe.request.shapes, **shapes}, values=values)
-            special[key] = Variant(compile_program(recipe, request))
+            with loading():
+                special[key] = Variant(compile_program(recipe, request))
             if len(special) > _KEPT_VARIANTS:
                 special.popitem(last=False)
         special.move_to_end(key)

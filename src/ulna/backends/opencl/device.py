@@ -27,16 +27,18 @@ __kernel void probe(__global int* sum) {
     *sum = DOT4((char4)(-128, 127, -3, (char)*sum), (char4)(-128, -128, 5, 7));
 }"""
 
+_KINDS = ("gpu", "cpu", "accelerator")
+
 _opening = threading.Lock()
 _driver_process: int | None = None
 
 
 @dataclass(frozen=True)
 class Device:
-    """An OpenCL device.
+    """An OpenCL device. Make one with `devices`.
 
     Attributes:
-        index: What `load(device=...)` takes. A part of the name serves too.
+        index: What `load(device=...)` takes. A part of the name, or the kind, serves too.
         name: The driver's name for the device.
         platform: The driver's own name.
         kind: "gpu", "cpu" or "accelerator".
@@ -137,7 +139,8 @@ def choose(found: list[Device], wanted: str | int | None) -> Device:
     text = str(wanted).lower()
     is_index = text.lstrip("-").isdigit() and len(text) < 3  # "3080" is a part of a name
     for device in found:
-        if text == str(device.index) if is_index else text in f"{device.name} {device.platform}".lower():
+        words = device.kind if text in _KINDS else f"{device.name} {device.platform}".lower()
+        if text == str(device.index) if is_index else text in words:
             return device
     listing = "; ".join(f"{device.index}: {device.name}" for device in found)
     raise InputError(f"there is no OpenCL device {wanted!r}; the devices are {listing}")

@@ -52,6 +52,7 @@ class OpenClExecutable:
         self._constant_offsets = dict(zip(self._constants, starts))
         self._free = {(a.value, a.element) for k in self.kernels for a in k.arguments if isinstance(a.value, Dim)}
         self._spare: list[OpenClRunner] = []
+        self.is_cancelled = False
 
     def _lifetimes(self) -> dict[Buffer, tuple[int, int]]:
         steps = [
@@ -95,6 +96,9 @@ class OpenClExecutable:
         except IndexError:
             with self.device.errors():
                 return OpenClRunner(self)
+
+    def cancel(self) -> None:
+        self.is_cancelled = True
 
     def _arena(self, sizes: Sizes) -> Plan:
         offsets, arena_bytes = self._planner.plan([sizes[buffer.nbytes] for buffer in self._placed])

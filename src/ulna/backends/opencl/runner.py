@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulna.backends.common.views import dtype_of
-from ulna.backends.opencl.kernels.writer import Kernel
-from ulna.backends.opencl.tuning import Call
-from ulna.backends.protocol import Timing
+from ulna.backends.opencl.tuning import Call, Launch
+from ulna.backends.protocol import Closed, Timing
 from ulna.errors import InputError
 from ulna.ir.sizes import Sizes
 
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
     from ulna.backends.opencl.executable import OpenClExecutable
 
 _NO_FAULT = np.zeros(1, np.int32)
+# What is enqueued cannot be taken back, so a long run goes in batches of about this many multiply-adds and bytes.
+_BATCH_WORK = 1_000_000_000
 
 
 class OpenClRunner:
@@ -44,15 +45,15 @@ class OpenClRunner:
             assert table.content
             with np.errstate(all="ignore"):
                 self._upload(self._queue, self._offsets[table], table.content(sizes))
-        calls, first = [], len(executable.schedule.inputs)
-        self._steps = [step for step, call in enumerate(executable.schedule.calls, first) if sizes[call.results]]
-        for index in (step - first for step in self._steps):
-            kernel = executable.kernels[index]
-            self._set_arguments(index, kernel, sizes)
-            calls.append(Call(executable.names[kernel.text], self._kernels[index], sizes[kernel.items], kernel.group))
-        self._launches = executable.tuner.launches(self._timed_queue, calls)
+        self._active = [index for index, call in enumerate(executable.schedule.calls) if sizes[call.results]]
+        launches = executable.tuner.launches(self._timed_queue, [self._call(index, sizes) for index in self._active])
+        calls = [executable.schedule.calls[index] for index in self._active]
+        self._batches = _batched(launches, [sizes[call.multiply_adds] + sizes[call.bytes_moved] for call in calls])
         self._results = [(sizes.shape(kind.shape), kind.dtype) for kind in executable.output_types]
         self._key = sizes.key
+
+    def bind(self, sizes: Sizes) -> None:
+        """A trip to the device takes far longer than the checks that this would save."""
 
     def _new_arena(self, size: int) -> Any:
         """Zeroed, since tuning runs on it before any input is there."""
@@ -60,13 +61,15 @@ class OpenClRunner:
         self._cl.enqueue_fill_buffer(self._queue, arena, _NO_FAULT, 0, size).wait()
         return arena
 
-    def _set_arguments(self, index: int, kernel: Kernel, sizes: Sizes) -> None:
-        values = [self._arena, self._executable.constants]
+    def _call(self, index: int, sizes: Sizes) -> Call:
+        """Sets a kernel's arguments."""
+        kernel, values = self._executable.kernels[index], [self._arena, self._executable.constants]
         for element, value, buffer in kernel.arguments:
             number = self._offsets[buffer] + sizes[value] if buffer else sizes[value]
             values.append(np.array(number).astype(dtype_of(element))[()])
         for place, value in enumerate(values + [np.int32(index + 1)] * kernel.checks_indices):
             self._kernels[index].set_arg(place, value)
+        return Call(self._executable.names[kernel.text], self._kernels[index], sizes[kernel.items], kernel.group)
 
     def _upload(self, queue: Any, offset: int, array: NDArray, waits: bool = True) -> Any:
         """The event holds on to the array until the copy is over."""
@@ -103,14 +106,27 @@ class OpenClRunner:
         return results
 
     def _enqueue(self, queue: Any, inputs: Sequence[NDArray], results: list[NDArray]) -> list[Any]:
-        schedule, offsets, enqueue = self._executable.schedule, self._offsets, self._cl.enqueue_nd_range_kernel
+        schedule, offsets = self._executable.schedule, self._offsets
         if self._checks_indices:
             self._upload(queue, 0, _NO_FAULT)
         return [
             *(self._upload(queue, offsets[view.buffer], x, waits=False) for view, x in zip(schedule.inputs, inputs)),
-            *(enqueue(queue, *launch) for launch in self._launches),
+            *self._launch(queue),
             *(self._download(queue, offsets[view.buffer], y) for view, y in zip(schedule.outputs, results)),
         ]
+
+    def _launch(self, queue: Any) -> list[Any]:
+        """Stays one batch ahead of the device, which keeps that busy, and yet lets Ctrl-C and `cancel` end the run."""
+        events: list[Any] = []
+        for batch in self._batches:
+            if self._executable.is_cancelled:
+                raise Closed
+            before = events[-1] if events else None
+            events += [self._cl.enqueue_nd_range_kernel(queue, *launch) for launch in batch]
+            if before is not None:
+                queue.flush()
+                before.wait()
+        return events
 
     def _check_status(self, queue: Any) -> None:
         ordinal = np.zeros(1, np.int32)
@@ -122,7 +138,20 @@ class OpenClRunner:
     def _timings(self, events: list[Any], sizes: Sizes, start: int) -> list[Timing]:
         """The device has a clock of its own, which is lined up by the moment when the first step was queued."""
         work, schedule = self._executable.work(sizes), self._executable.schedule
-        steps = [*range(len(schedule.inputs)), *self._steps, *range(len(work) - len(schedule.outputs), len(work))]
+        uploads, downloads = range(len(schedule.inputs)), range(len(work) - len(schedule.outputs), len(work))
+        steps = [*uploads, *(len(uploads) + index for index in self._active), *downloads]
         timed = [(work[step], event.profile) for step, event in zip(steps, events) if event is not None]
         shift = start - timed[0][1].queued if timed else 0
         return [Timing(each, profile.start + shift, profile.end + shift) for each, profile in timed]
+
+
+def _batched(launches: list[Launch], costs: list[int]) -> list[list[Launch]]:
+    batches: list[list[Launch]] = [[]]
+    work = 0
+    for launch, cost in zip(launches, costs):
+        if work >= _BATCH_WORK:
+            batches.append([])
+            work = 0
+        batches[-1].append(launch)
+        work += cost
+    return batches

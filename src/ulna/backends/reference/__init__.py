@@ -18,6 +18,7 @@ from ulna.ir.sizes import Dim, Size, Sizes, substitute
 
 class ReferenceBackend:
     name = "reference"
+    has_own_memory = False
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -49,6 +50,9 @@ class _Interpreter:
     def runner(self) -> _Interpreter:
         return self
 
+    def bind(self, sizes: Sizes) -> None:
+        """There is nothing to do beforehand."""
+
     def run(
         self,
         inputs: Sequence[NDArray],
@@ -74,7 +78,8 @@ class _Interpreter:
     def _check_memory(self, sizes: Sizes) -> None:
         if self._checked != sizes.key:
             peak = max((piece.offset + piece.size for piece in self._allocations(sizes)), default=0)
-            check_limit(self._limits, "memory", peak, "the working memory in bytes")
+            inputs = sum(_known(tensor.type.nbytes, sizes) for tensor in self._segment.inputs)
+            check_limit(self._limits, "memory", inputs + peak, "the working memory in bytes")
             self._checked = sizes.key
 
     def _allocations(self, sizes: Sizes) -> list[Allocation]:
@@ -94,7 +99,8 @@ class _Interpreter:
         return pieces
 
     def outline(self, sizes: Sizes) -> Outline:
-        return Outline([_work(node, sizes) for node in self._segment.nodes], self._allocations(sizes), [])
+        calls = [_work(node, sizes) for node in self._segment.nodes]
+        return Outline(calls, self._allocations(sizes), [], is_temporary=True)
 
 
 def _evaluate(node: Node, values: dict[Tensor, NDArray], sizes: Sizes) -> list[NDArray]:
