@@ -16,6 +16,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import ulna
+from ulna.backends.protocol import Trace
 from ulna.codegen.isa import host_isa
 
 PROCESSORS = {"neon": "cortex-a53", "dotprod": "cortex-a76", "i8mm": "max"}
@@ -23,7 +24,7 @@ PROCESSORS = {"neon": "cortex-a53", "dotprod": "cortex-a76", "i8mm": "max"}
 
 def model_inside(path, folder):
     model = ulna.load(path, backends=["cpu"], threads=2)
-    feed, calls = dict(np.load(Path(folder, "inputs.npz"))), []
+    feed, calls = dict(np.load(Path(folder, "inputs.npz"))), Trace()
     for _ in range(10):  # A helper joins when it wakes, which may be after the first run.
         outputs = model._variants.run(list(feed.values()), trace=calls)[: len(model.outputs)]
         if helped := sum(call.thread == 1 for call in calls):

@@ -15,6 +15,7 @@ from tests.onnx_import.test_onnx_shared_models import photo
 from tests.support.onnx_models import peer_session
 from tests.support.tflite_checks import assert_near_litert
 from tests.tflite.test_tflite_shared import input_for, litert_answers
+from ulna.backends.protocol import Trace
 
 SENTENCE = np.array([[101, 1996, 4937, 2938, 2006, 1996, 13523, 102]])
 
@@ -46,7 +47,7 @@ def check_against_peer(path, model, feed, outputs):
 
 def check(path, device):
     model = ulna.load(path, backends=["opencl", "cpu", "reference"], device=device)
-    feed, trace = feed_for(path, model), []
+    feed, trace = feed_for(path, model), Trace()
     outputs = model._variants.run(list(feed.values()), trace=trace)[: len(model.outputs)]
     is_same = all(map(np.array_equal, outputs, ulna.load(path).run(feed).values()))
     calls = Counter(timing.work.backend for timing in trace if timing.work.origins and not timing.thread)

@@ -12,6 +12,7 @@ import psutil
 
 import ulna
 from benchmarks.peers import SHARED, machine, paired_ratio, random_feed, take_turns
+from ulna.backends.protocol import Trace
 
 MODELS = SHARED / "models" / "tflite"
 MOBILENET = MODELS / "mobilenet_v2_1.0_224_int8.tflite"
@@ -81,7 +82,7 @@ def profiling():
     for threads in (1, 2):
         model = ulna.load(MOBILENET, threads=threads)
         run = model._variants.run  # `Model.profile` makes its timed runs through this, and sums them up afterwards.
-        engines = {"plain": run, "timed": lambda arrays, run=run: run(arrays, trace=[])}
+        engines = {"plain": run, "timed": lambda arrays, run=run: run(arrays, trace=Trace())}
         times = take_turns(engines, list(random_feed(model).values()), rounds=30, seconds=0.04)
         measured = " against ".join(f"{statistics.median(times[name]) * 1e3:.3f}" for name in ("timed", "plain"))
         ratio = paired_ratio(times["timed"], times["plain"])

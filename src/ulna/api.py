@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Closed, Settings
+from ulna.backends.protocol import Closed
 from ulna.errors import InputError, ModelError
 from ulna.importers.files import ModelFile, open_model, read_model
-from ulna.importers.source import Request, Source, TensorInfo
+from ulna.importers.source import Source, TensorInfo
 from ulna.ir.limits import Limits
 from ulna.native.cores import usable_cores
 from ulna.runtime.edges import inputs_of, outputs_of
 from ulna.runtime.forks import loading, repair_after_fork
 from ulna.runtime.inputs import copied_inputs
 from ulna.runtime.lane import Lane
-from ulna.runtime.options import Options, is_shape
-from ulna.runtime.placement import open_backends
+from ulna.runtime.options import QUEUE_SIZE, Options
+from ulna.runtime.options import checked_shapes as checked_shapes
 from ulna.runtime.prepare import Recipe
 from ulna.runtime.submissions import Submissions, check_submission
 from ulna.runtime.variants import Variants
@@ -32,8 +32,6 @@ from ulna.text import inert
 
 if TYPE_CHECKING:
     from ulna.explain.profile import Profile
-
-_QUEUE_SIZE = 64
 
 
 def load(
@@ -52,7 +50,7 @@ def load(
     extra_outputs: Sequence[str] = (),
     device: str | int | None = None,
     half_precision: bool = False,
-    queue_size: int = _QUEUE_SIZE,
+    queue_size: int = QUEUE_SIZE,
 ) -> Model:
     """Reads a TFLite or ONNX model, and compiles it for this processor.
 
@@ -97,30 +95,9 @@ def load(
     with loading(), _exhaustion_as_model_error():
         origin = model if isinstance(model, Source) else read_model(model)
         source = open_model(origin, signature) if isinstance(origin, ModelFile) else origin
-        loaded = Model(_recipe(source, options), int(queue_size))
+        loaded = Model(options.recipe(source), int(queue_size))
     loaded._origin = origin, replace(options, progress=None)
     return loaded
-
-
-def _recipe(source: Source, options: Options) -> Recipe:
-    limits = options.limits or Limits()
-    request = Request(
-        options.rounding,
-        limits,
-        seed=None if options.seed is None else int(options.seed),
-        shapes=checked_shapes(source.inputs, options.shapes or {}),
-        extra_outputs=tuple(options.extra_outputs),
-        custom_ops=options.custom_ops or {},
-    )
-    settings = Settings(
-        threads=int(options.threads or usable_cores()),
-        optimize=bool(options.optimize),
-        limits=limits,
-        progress=options.progress,
-        device=options.device,
-        half_precision=bool(options.half_precision),
-    )
-    return Recipe(source, request, open_backends(options.backends, settings), settings)
 
 
 @contextmanager
@@ -131,18 +108,6 @@ def _exhaustion_as_model_error() -> Iterator[None]:
         raise ModelError("there is not enough memory to load the model") from None
     except RecursionError:
         raise ModelError("the model is nested too deeply") from None
-
-
-def checked_shapes(inputs: list[TensorInfo], shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
-    names = [info.name for info in inputs]
-    if not isinstance(shapes, Mapping):
-        raise InputError(f"shapes must be a dict with some of the keys {names}, not {shapes!r}")
-    for name, shape in shapes.items():
-        if name not in names:
-            raise InputError(f"shapes names {name!r}, but the model's inputs are {names}")
-        if not is_shape(shape):
-            raise InputError(f"the shape of {name!r} must hold sizes of 0 or more, not {shape!r}")
-    return {name: tuple(map(int, shape)) for name, shape in shapes.items()}
 
 
 class Model:
@@ -158,7 +123,7 @@ class Model:
         metadata: What the file says of itself, such as its properties and packed labels.
     """
 
-    def __init__(self, recipe: Recipe, queue_size: int = _QUEUE_SIZE) -> None:
+    def __init__(self, recipe: Recipe, queue_size: int = QUEUE_SIZE) -> None:
         self._variants = Variants(recipe)
         self.metadata: dict[str, Any] = recipe.source.metadata
         self.inputs: list[TensorInfo] = inputs_of(recipe)

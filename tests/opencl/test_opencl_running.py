@@ -14,6 +14,7 @@ from tests.support.graphs import Sketch, run
 from ulna.backends.opencl import runner
 from ulna.backends.opencl.device import Device, choose
 from ulna.backends.opencl.tuning import Tuner
+from ulna.backends.protocol import Trace
 from ulna.ops.elementwise import Unary
 from ulna.ops.movement import Broadcast
 from ulna.ops.products import Conv
@@ -63,10 +64,10 @@ def test_load_takes_a_listed_device(device):
 
 
 def test_a_trace_shows_that_only_the_ends_cross_and_that_equal_layers_share_a_kernel(device):
-    model, trace, start = ulna.load(FIXED, backends=["opencl"]), [], time.monotonic_ns()
+    model, trace, start = ulna.load(FIXED, backends=["opencl"]), Trace(), time.monotonic_ns()
     model._variants.run([picture()], trace=trace)
     assert [timing.work.kernel for timing in trace] == ["upload", "Conv+clamp", "Conv+clamp", "download"]
-    assert trace[0].work.bytes_moved == picture().nbytes
+    assert next(iter(trace)).work.bytes_moved == picture().nbytes
     moments = [start, *(moment for timing in trace for moment in (timing.start, timing.end)), time.monotonic_ns()]
     assert moments == sorted(moments)
     assert executable_of(model).source.count("__kernel") == 1

@@ -69,10 +69,11 @@ def test_a_bool_that_is_neither_zero_nor_one_is_true():
         ([[1.0], [1.0, 2.0]], "cannot read"),
         ([10**400], "'x'"),
         ("picture.jpg", "'x'"),
+        (np.array(["picture.jpg"], np.dtypes.StringDType()), "'x'"),
         (None, "'x'"),
         ({"X": floats(1, 4, 5, 3)}, r"expects \['x'\]"),
     ],
-    ids=["NCHW", "no batch", "float64", "ragged", "huge integer", "text", "None", "name"],
+    ids=["NCHW", "no batch", "float64", "ragged", "huge integer", "text", "array of text", "None", "name"],
 )
 def test_an_array_that_does_not_fit_gets_the_fix(model, given, message):
     with pytest.raises(ulna.InputError, match=message):

@@ -15,6 +15,7 @@ from tests.support.demo import DETECTOR
 from tests.support.graphs import Sketch
 from tests.support.onnx_models import build, floats
 from tests.support.shared import SHARED, needs_shared
+from ulna.backends.protocol import Trace
 from ulna.native import pool
 from ulna.runtime import forks
 
@@ -73,6 +74,20 @@ def test_helpers_that_come_and_go_never_change_an_answer(monkeypatch):
 
     with ThreadPoolExecutor(4) as callers:
         list(callers.map(caller, [2, 3, 9, 16]))
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_trace_that_is_read_later_holds_each_threads_part_of_each_call(threads):
+    model, x, runs = ulna.load(DETECTOR, threads=threads), picture(), []
+    for _ in range(20):
+        start, trace = time.monotonic_ns(), Trace()
+        model._variants.run([x], trace=trace)
+        runs.append((start, trace, time.monotonic_ns()))
+    for start, trace, end in runs:
+        for thread in range(threads):
+            moments = [start, *(m for each in trace if each.thread == thread for m in (each.start, each.end)), end]
+            assert moments == sorted(moments)
+        assert {each.work for each in trace} == {each.work for each in runs[0][1]} != set()
 
 
 def test_callers_with_mixed_sizes_keep_their_answers_apart():

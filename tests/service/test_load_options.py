@@ -6,6 +6,7 @@ import pytest
 import ulna
 from tests.service.serving_models import SCALED, mirror
 from tests.support.onnx_models import build
+from ulna.runtime.options import Options
 
 BAD_OPTIONS = {
     "backends": ["cpu", [], ["gpu"], [["cpu"]], 5, None, {"cpu"}],
@@ -29,6 +30,10 @@ BAD_OPTIONS = {
 def test_a_bad_option_is_named(name, value):
     with pytest.raises(ulna.InputError, match=name.removesuffix("s")):
         ulna.load(SCALED, **{name: value})
+
+
+def test_commands_that_only_look_have_the_defaults_of_load():
+    assert Options(**ulna.load.__kwdefaults__) == Options()
 
 
 def test_numpy_integers_serve_as_numbers():

@@ -7,7 +7,7 @@ Between segments, tensors are NumPy arrays.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -89,6 +89,26 @@ class Timing(NamedTuple):
     thread: int = 0
 
 
+class Trace:
+    """The timings of a run.
+
+    A backend may defer making them until they are read. Work between runs would let the helper threads fall asleep,
+    and the next run would be slower than one that is not timed.
+    """
+
+    def __init__(self) -> None:
+        self._parts: list[Callable[[], Iterable[Timing]]] = []
+
+    def add(self, *timings: Timing) -> None:
+        self._parts.append(lambda: timings)
+
+    def defer(self, make: Callable[[], Iterable[Timing]]) -> None:
+        self._parts.append(make)
+
+    def __iter__(self) -> Iterator[Timing]:
+        return (timing for make in self._parts for timing in make())
+
+
 class Allocation(NamedTuple):
     """A piece of working memory, and the indices of the first and the last call that use it."""
 
@@ -141,7 +161,7 @@ class Runner(Protocol):
         inputs: Sequence[NDArray],
         sizes: Sizes,
         out: Sequence[NDArray | None] | None = None,
-        trace: list[Timing] | None = None,
+        trace: Trace | None = None,
     ) -> list[NDArray]:
         """Returns C-contiguous arrays that the caller owns, and leaves the inputs alone.
 
@@ -169,9 +189,10 @@ class Executable(Protocol):
 
 
 class Backend(Protocol):
-    """One that copies tensors to a device also sets `has_own_memory = True`, for placement."""
+    """One that `has_own_memory` copies tensors to a device, which placement weighs against the work."""
 
     name: str
+    has_own_memory: bool
 
     def lower(self, node: Node) -> Any:
         """Whatever `build` needs for this node, or `Declined`."""

@@ -1,7 +1,7 @@
 """The driver: it walks a list of kernel calls, and shares their tiles with any threads that are helping.
 
-    i32 run(i64 *job)                 makes calls `first` to `last`, and returns a `Status`
-    i32 help(i64 *team, index thread) takes tiles from whoever leads the team, and returns when it is idle
+    i32 leader(i64 *job)                makes calls `first` to `last`, and returns a `Status`
+    i32 helper(i64 *team, index thread) takes tiles from whoever leads the team, and returns when it is idle
 
 The leader cuts a call into chunks and deals each thread a range of them, in a word of its own. A thread claims
 chunks from the front of its range, so it tends to meet the same rows in each layer, and then takes from the back
@@ -115,15 +115,22 @@ class _Driver(Function):
         kernel = (self.address(job, Job.KERNELS, "ptr") + self.number(record, Call.KERNEL)).load()
         arguments = self.address(job, Job.ARGUMENTS) + self.number(record, Call.ARGUMENTS)
         scratch = self.address(job, Job.SCRATCH, "u8") + thread * self.number(job, Job.SCRATCH_STRIDE)
-        is_timed = self.number(job, Job.TIMES).differs(0)
-        times = self.address(job, Job.TIMES) + (call * self.number(job, Job.THREADS) + thread) * TIME_WORDS
-        with self.when(is_timed), self.when(times.load().equals(0)):
-            times.store(self.now(job, Job.CLOCK))
         pointers = arguments.address, self.address(job, Job.BASES).base, scratch.address
-        status = self.call(kernel, _STATUS, *pointers, self.extent(first), self.extent(last))
-        with self.when(is_timed):
-            (times + 1).store(self.now(job, Job.CLOCK))
-        return status
+        return self.call(kernel, _STATUS, *pointers, self.extent(first), self.extent(last))
+
+    def note_start(self, job: Pointer, call: Value, thread: Extent) -> None:
+        """Only the first one counts, since a thread may come back to a call."""
+        with self.when(self.number(job, Job.TIMES).differs(0)):
+            start = self._times(job, call, thread)
+            with self.when(start.load().equals(0)):
+                start.store(self.now(job, Job.CLOCK))
+
+    def note_end(self, job: Pointer, call: Value, thread: Extent) -> None:
+        with self.when(self.number(job, Job.TIMES).differs(0)):
+            (self._times(job, call, thread) + 1).store(self.now(job, Job.CLOCK))
+
+    def _times(self, job: Pointer, call: Value, thread: Extent) -> Pointer:
+        return self.address(job, Job.TIMES) + (call * self.number(job, Job.THREADS) + thread) * TIME_WORDS
 
     def work(self, team: Pointer, thread: Extent, threads: Value) -> None:
         """Runs chunks until none is left, and then counts them as done."""
@@ -135,11 +142,13 @@ class _Driver(Function):
                 record = self.address(job, Job.CALLS) + call * Call.WORDS
                 tiles, chunks = (record + Call.TILES).load(), (record + Call.CHUNKS).load()
                 first, last = ((tiles * (chunk + end) // chunks).to(self.index.element) for end in (0, 1))
+                self.note_start(job, call, thread)
                 status = self.run_tiles(job, call, thread, first, last)
                 with self.when(status.differs(Status.OK)):
                     self.atomic_store(team + Team.STATUS, status, "monotonic")
                 finished.value += 1
         with self.when(finished.value.differs(0)):
+            self.note_end(self.address(team, Team.JOB), self.number(team, Team.CALL), thread)
             self.emit(Type("i64"), f"atomicrmw add {(team + Team.DONE).address}, {finished.value} release")
 
     def _claims(self, dealt: Pointer, thread: Extent, is_own: Value) -> Iterator[Value]:
@@ -180,7 +189,9 @@ def leader(isa: Isa, name: str = "kernel") -> Function:
         with f.when(is_shared):
             status.value = _share(f, team, job, call.value, chunks)
         with f.when(~is_shared & (tiles > 0)):
+            f.note_start(job, call.value, 0)
             status.value = f.run_tiles(job, call.value, 0, 0, tiles)
+            f.note_end(job, call.value, 0)
         status.value = f.select(f.atomic_load(job + Job.CANCEL, "monotonic").equals(0), status.value, Status.CANCELLED)
         leave_if(status.value.differs(Status.OK))
         call.value += 1

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from ulna.api import Model
-from ulna.backends.protocol import Timing, Work
+from ulna.backends.protocol import Timing, Trace, Work
 from ulna.errors import InputError
 from ulna.explain.ceilings import Ceilings, measure_ceilings
-from ulna.explain.summary import Plan, plan_for
+from ulna.explain.plan import Plan, plan_for
 from ulna.explain.units import duration
 from ulna.runtime.inputs import input_arrays
 from ulna.runtime.variants import Variants
@@ -132,22 +132,26 @@ def profile(model: Model, inputs: Any, runs: int | None = None) -> Profile:
     variants, arrays = model._variants, input_arrays(model.inputs, inputs)
     _timed_run(variants, arrays)
     least, most = (runs, runs) if runs else (_LEAST_RUNS, _MOST_RUNS)
-    timed: list[_Run] = []
+    traces: list[tuple[int, int, Trace]] = []
     end = time.monotonic() + _DEFAULT_SECONDS
-    while len(timed) < least or (len(timed) < most and time.monotonic() < end):
-        timed.append(_timed_run(variants, arrays))
+    while len(traces) < least or (len(traces) < most and time.monotonic() < end):
+        traces.append(_timed_run(variants, arrays))
+    timed = [_run_from(start, returned, list(trace)) for start, returned, trace in traces]
     recipe = variants.recipe
     ceilings = measure_ceilings() if any(backend.name == "cpu" for backend in recipe.backends) else None
     return Profile(timed, recipe.settings.threads, ceilings, plan_for(variants, arrays))
 
 
-def _timed_run(variants: Variants, arrays: list[NDArray]) -> _Run:
-    """Backends turn their records into `Timing`s after the last kernel, which is no part of the run's time."""
-    trace: list[Timing] = []
-    start = time.monotonic_ns()
+def _timed_run(variants: Variants, arrays: list[NDArray]) -> tuple[int, int, Trace]:
+    """When it starts and returns, and a trace that is read after the last run, so that runs follow closely."""
+    trace, start = Trace(), time.monotonic_ns()
     variants.run(arrays, trace=trace)
-    end = max((timing.end for timing in trace), default=time.monotonic_ns())
-    return _Run(end - start, [Timing(t.work, t.start - start, t.end - start, t.thread) for t in trace])
+    return start, time.monotonic_ns(), trace
+
+
+def _run_from(start: int, returned: int, timings: list[Timing]) -> _Run:
+    end = max((timing.end for timing in timings), default=returned)
+    return _Run(end - start, [Timing(t.work, t.start - start, t.end - start, t.thread) for t in timings])
 
 
 def _calls(timings: Sequence[Timing]) -> Iterator[tuple[Work, int]]:

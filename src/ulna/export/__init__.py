@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from ulna.api import checked_shapes
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.export.entries import add_entries
 from ulna.export.module import Module
@@ -19,6 +18,7 @@ from ulna.export.targets import choose_target
 from ulna.importers.files import open_model, read_model
 from ulna.importers.source import Request, Source
 from ulna.ir.limits import Limits
+from ulna.runtime.options import checked_shapes
 
 
 def export_c(

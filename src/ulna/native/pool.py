@@ -1,6 +1,6 @@
 """The one pool of helper threads that all models share.
 
-A helper is a Python thread inside the native `help` loop, without the GIL. When no job has come for a moment it
+A helper is a Python thread inside the driver's `helper` loop, without the GIL. When no job has come for a moment it
 returns to Python and sleeps on a lock, using no processor time. One that is not woken for long ends itself.
 """
 

@@ -8,22 +8,22 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Timing
+from ulna.backends.protocol import Trace
 from ulna.errors import InputError
 from ulna.ir.graph import Node
 from ulna.ir.limits import Limits, check_limit
 from ulna.ir.sizes import Sizes
 from ulna.ops.control import Loop
 
-RunBody: TypeAlias = Callable[[Sequence[NDArray], None, list[Timing] | None], list[NDArray]]
+RunBody: TypeAlias = Callable[[Sequence[NDArray], None, Trace | None], list[NDArray]]
 
 
-def run_if(branches: Sequence[RunBody], inputs: Sequence[NDArray], trace: list[Timing] | None) -> list[NDArray]:
+def run_if(branches: Sequence[RunBody], inputs: Sequence[NDArray], trace: Trace | None) -> list[NDArray]:
     return branches[0 if inputs[0].item() else 1](inputs[1:], None, trace)
 
 
 def run_loop(
-    node: Node, body: RunBody, inputs: Sequence[NDArray], sizes: Sizes, limits: Limits, trace: list[Timing] | None
+    node: Node, body: RunBody, inputs: Sequence[NDArray], sizes: Sizes, limits: Limits, trace: Trace | None
 ) -> list[NDArray]:
     assert isinstance(node.op, Loop)
     count = node.op.carried

@@ -41,7 +41,7 @@ def copied_inputs(infos: Sequence[TensorInfo], given: Any, limits: Limits) -> di
 def input_array(info: TensorInfo, value: Any) -> NDArray:
     array = value if type(value) is np.ndarray else _to_array(info, value)
     if array.dtype != info.dtype:
-        if array.dtype.newbyteorder() != info.dtype:
+        if array.dtype != info.dtype.newbyteorder():
             raise InputError(_type_message(info, array.dtype))
         array = array.astype(info.dtype)
     if array.shape != info.shape and not fits(array.shape, info.shape):

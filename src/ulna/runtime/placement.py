@@ -65,13 +65,9 @@ def place(graph: Graph, backends: Sequence[Backend]) -> dict[Node, Placement]:
         for backend, run in itertools.groupby([placements[node] for node in each.nodes], lambda one: one.backend):
             nodes = [placement.node for placement in run]
             is_everything = each is graph and len(nodes) == len(graph.nodes)
-            if backend and _has_own_memory(backend) and not is_everything and not _is_worth_a_trip(nodes):
+            if backend and backend.has_own_memory and not is_everything and not _is_worth_a_trip(nodes):
                 placements |= _on_host([placements[node] for node in nodes], backend, backends)
     return placements
-
-
-def _has_own_memory(backend: Backend) -> bool:
-    return getattr(backend, "has_own_memory", False)
 
 
 def _is_worth_a_trip(nodes: list[Node]) -> bool:
@@ -97,7 +93,7 @@ def _elements(tensor: Tensor) -> int:
 
 def _on_host(run: list[Placement], device: Backend, backends: Sequence[Backend]) -> dict[Node, Placement]:
     """The nodes on the later backends that share the host's memory or, unless those take them all, nothing."""
-    hosts = [backend for backend in backends[backends.index(device) :] if not _has_own_memory(backend)]
+    hosts = [backend for backend in backends[backends.index(device) :] if not backend.has_own_memory]
     moved = {placement.node: _place(placement.node, hosts) for placement in run}
     if not all(placement.backend for placement in moved.values()):
         return {}

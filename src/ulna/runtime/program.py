@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Bound, Closed, Executable, Runner, Timing
+from ulna.backends.protocol import Bound, Closed, Executable, Runner, Trace
 from ulna.ir.graph import Graph, Node, Tensor
 from ulna.ir.limits import Limits
 from ulna.ir.sizes import Dim, GuardFailed, Sizes
@@ -22,8 +22,7 @@ from ulna.runtime.control import run_if, run_loop
 from ulna.runtime.placement import Placement, partition
 
 Outs: TypeAlias = Sequence[NDArray | None] | None
-Trace: TypeAlias = list[Timing] | None
-_Step: TypeAlias = Callable[[Sequence[NDArray], Sizes, Outs, Trace], list[NDArray]]
+_Step: TypeAlias = Callable[[Sequence[NDArray], Sizes, Outs, Trace | None], list[NDArray]]
 
 _KEPT_SIZES = 256
 
@@ -141,7 +140,7 @@ class ProgramRunner:
             return lambda inputs, sizes, out, trace: run_loop(node, runners[0], inputs, sizes, limits, trace)
         return lambda inputs, sizes, out, trace: []  # `ReadSizes`, whose work `_measure` does
 
-    def run(self, inputs: Sequence[NDArray], out: Outs = None, trace: Trace = None) -> list[NDArray]:
+    def run(self, inputs: Sequence[NDArray], out: Outs = None, trace: Trace | None = None) -> list[NDArray]:
         """From arrays for the graph's sources to arrays for its results, as a backend's `Runner` does."""
         program = self.program
         sizes = program.sizes_for([array.shape for array in inputs]) if program.has_free_inputs else program.no_sizes

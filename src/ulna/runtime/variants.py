@@ -15,13 +15,13 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Bound, Closed
+from ulna.backends.protocol import Bound, Closed, Trace
 from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.ir.sizes import GuardFailed, NeedsShapes, Sizes
 from ulna.ops.emitter import NeedsValues
 from ulna.runtime.forks import loading, repair_after_fork
 from ulna.runtime.prepare import Recipe, check_memory, check_supported, compile_program
-from ulna.runtime.program import Outs, Program, ProgramRunner, Trace
+from ulna.runtime.program import Outs, Program, ProgramRunner
 
 _KEPT_VARIANTS = 16
 
@@ -145,7 +145,7 @@ class Variants:
         inputs: list[NDArray],
         state: list[NDArray] | None = None,
         out: Outs = None,
-        trace: Trace = None,
+        trace: Trace | None = None,
         workspace: Workspace | None = None,
     ) -> list[NDArray]:
         """The outputs, followed by the next state. Without a state, the run starts from the initial one."""
@@ -169,7 +169,7 @@ class Variants:
                 workspace.clear()
 
     def _run_in_spare_memory(
-        self, inputs: list[NDArray], state: list[NDArray] | None, out: Outs, trace: Trace
+        self, inputs: list[NDArray], state: list[NDArray] | None, out: Outs, trace: Trace | None
     ) -> list[NDArray]:
         try:
             workspace = self._spare.pop()
@@ -187,7 +187,7 @@ class Variants:
         inputs: list[NDArray],
         state: list[NDArray] | None,
         out: Outs,
-        trace: Trace,
+        trace: Trace | None,
     ) -> list[NDArray]:
         sources = inputs + variant.checked_state(state)
         variant.check_memory(sources)

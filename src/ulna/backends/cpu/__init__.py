@@ -18,6 +18,7 @@ from ulna.ir.graph import Node
 
 class CpuBackend:
     name = "cpu"
+    has_own_memory = False
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

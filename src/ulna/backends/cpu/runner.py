@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import addressof, byref, c_char
 from time import monotonic
 from typing import TYPE_CHECKING, NoReturn
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Closed, Staging, Timing
+from ulna.backends.protocol import Closed, Staging, Timing, Trace, Work
 from ulna.codegen.driver import TIME_WORDS, Job
 from ulna.codegen.kernel import Status
 from ulna.errors import InputError
@@ -44,7 +44,7 @@ class CpuRunner:
         inputs: Sequence[NDArray],
         sizes: Sizes,
         out: Sequence[NDArray | None] | None = None,
-        trace: list[Timing] | None = None,
+        trace: Trace | None = None,
     ) -> list[NDArray]:
         return (self._bindings.get(sizes.key) or self.bind(sizes)).run(inputs, out, trace)
 
@@ -112,7 +112,7 @@ class Binding:
         self,
         inputs: Sequence[NDArray],
         out: Sequence[NDArray | None] | None = None,
-        trace: list[Timing] | None = None,
+        trace: Trace | None = None,
     ) -> list[NDArray]:
         """Written out, since each call or comprehension would add a tenth of a microsecond."""
         lent = {}
@@ -167,21 +167,25 @@ class Binding:
     def _is_worth_waking(self) -> bool:
         return self._plan.shared_cycles >= _WAKING_CYCLES or monotonic() - self._last_end < _STREAK_SECONDS
 
-    def _run_timed(self, trace: list[Timing]) -> int:
-        times = np.zeros((len(self._plan.sized.calls), self._threads, TIME_WORDS), np.int64)
-        try:
-            self._job[[Job.TIMES, Job.CLOCK, Job.CLOCK_ID]] = address_of(times), *clock_words()
-            status = self._run_slices()
-        finally:
-            self._job[Job.TIMES] = 0
+    def _run_timed(self, trace: Trace) -> int:
+        job, times = self._job.data, np.zeros((len(self._plan.sized.calls), self._threads, TIME_WORDS), np.int64)
         work = self._plan.work = self._plan.work or self._executable.work(self._sizes)
-        calls, threads = np.nonzero(times[..., 0])
-        starts, ends = times[calls, threads, :2].T.tolist()
-        trace += map(Timing._make, zip(map(work.__getitem__, calls.tolist()), starts, ends, threads.tolist()))
-        return status
+        trace.defer(functools.partial(_timings, work, times))
+        try:
+            job[Job.CLOCK], job[Job.CLOCK_ID] = clock_words()
+            job[Job.TIMES] = address_of(times)
+            return self._run_slices()
+        finally:
+            job[Job.TIMES] = 0
 
     def _fail(self, status: int) -> NoReturn:
         if status == Status.CANCELLED:
             raise Closed
         call = self._executable.tables.schedule.calls[int(self._job[Job.FAILED])]
         raise InputError(f"node {', '.join(map(repr, call.origins))} ({call.name}): an index is out of range")
+
+
+def _timings(work: list[Work], times: NDArray) -> Iterator[Timing]:
+    for call, thread in np.argwhere(times[..., 0]).tolist():
+        start, end = times[call, thread, :2].tolist()
+        yield Timing(work[call], start, end, thread)

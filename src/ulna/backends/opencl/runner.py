@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ulna.backends.common.views import dtype_of
 from ulna.backends.opencl.tuning import Call, Launch
-from ulna.backends.protocol import Closed, Timing
+from ulna.backends.protocol import Closed, Timing, Trace
 from ulna.errors import InputError
 from ulna.ir.sizes import Sizes
 
@@ -87,7 +87,7 @@ class OpenClRunner:
         inputs: Sequence[NDArray],
         sizes: Sizes,
         out: Sequence[NDArray | None] | None = None,
-        trace: list[Timing] | None = None,
+        trace: Trace | None = None,
     ) -> list[NDArray]:
         with self._device.errors():
             if sizes.key != self._key:
@@ -102,7 +102,7 @@ class OpenClRunner:
             if self._checks_indices:
                 self._check_status(queue)
             if trace is not None:
-                trace += self._timings(events, sizes, start)
+                trace.add(*self._timings(events, sizes, start))
         return results
 
     def _enqueue(self, queue: Any, inputs: Sequence[NDArray], results: list[NDArray]) -> list[Any]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Allocation, Closed, Outline, Segment, Settings, Timing, Work
+from ulna.backends.protocol import Allocation, Closed, Outline, Segment, Settings, Timing, Trace, Work
 from ulna.errors import InputError
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.limits import check_limit
@@ -58,7 +58,7 @@ class _Interpreter:
         inputs: Sequence[NDArray],
         sizes: Sizes,
         out: Sequence[NDArray | None] | None = None,
-        trace: list[Timing] | None = None,
+        trace: Trace | None = None,
     ) -> list[NDArray]:
         self._check_memory(sizes)
         values = dict(zip(self._segment.inputs, inputs))
@@ -68,7 +68,7 @@ class _Interpreter:
             start = time.monotonic_ns()
             values.update(zip(node.outputs, _evaluate(node, values, sizes)))
             if trace is not None:
-                trace.append(Timing(_work(node, sizes), start, time.monotonic_ns()))
+                trace.add(Timing(_work(node, sizes), start, time.monotonic_ns()))
             for tensor in node.inputs:
                 if self._last_use[tensor] == index:
                     values.pop(tensor, None)
