@@ -21,8 +21,9 @@ from tests.support.tflite_models import (
 )
 from tests.support.tflite_recurrences import lstms, other_recurrences
 from tests.support.tflite_samples import F32, I32, I64, MOVED, QUANTIZED, REALS, WEIGHTED, one, sample, weighted, wider
+from tests.support.tflite_stablehlo import stablehlo
 
-FAMILIES = [lstms, other_recurrences]
+FAMILIES = [lstms, other_recurrences, stablehlo]
 
 
 def family(function):
@@ -116,6 +117,13 @@ def binary(rng):
         yield one("ADD", label, [sample(rng, F32, shape) for shape in pair], result(F32), options("Add"))
     for name in ("DIV", "FLOOR_DIV", "FLOOR_MOD"):
         yield one(name, "signs", [given(I32([7, -7, 7, -7, 6])), given(I32([2, 2, -2, -2, -3]))], result(I32))
+    for kind, counts in [(I32, [-1, 3, 40]), (np.uint32, [31, 32, 99])]:
+        yield one("RIGHT_SHIFT", counts, [given(I32([-77] * 3).astype(kind)), given(kind(counts))], result(kind))
+    x = sample(rng, "q8", (9,))
+    yield one("MAXIMUM", "plain-constant", [x, constant(np.int8(3))], like(x), steps=0)
+    yield one(
+        "SELECT", "single", [given([[True]]), sample(rng, F32, (1,)), sample(rng, F32, ())], result(F32, shape=(1,))
+    )
     for kind in ("float32", "int32"):
         yield one("ADD_N", kind, [sample(rng, kind, (3, 4)) for _ in range(4)], result(kind))
     for kind in [*MOVED.split(), "bool"]:
@@ -130,6 +138,10 @@ def conversions(rng):
     for source, target in zip(kinds * 2, kinds[1:] + kinds[:1] + kinds[4:] + kinds[:4]):
         yield one("CAST", f"{source}-{target}", [sample(rng, source, (9,), positive=source != "bool")], result(target))
     yield one("CAST", "negative", [sample(rng, F32, (9,))], result(I32))
+    for source, target in [("float32", "uint8"), ("float32", "int8"), ("float16", "int16"), ("float64", "uint16")]:
+        far = given(np.array([-6e4, -300, -1.5, 1.5, 300, 6e4, np.inf], source))
+        yield one("CAST", f"{source}-{target}-saturating", [far], result(target))
+    yield one("QUANTIZE", "wide-constant", [constant(I32([5, -9]), (0.5, 0))], result(np.int8, (0.25, 0)))
     for kind in QUANTIZED:
         yield one("QUANTIZE", kind, [sample(rng, F32, (4, 9))], result(*QUANTIZED[kind]))
         yield one("DEQUANTIZE", kind, [sample(rng, kind, (4, 9))], result(F32))
@@ -200,7 +212,7 @@ def products(rng):
         )
     x, weights, _, y, more = weighted(rng, "dynamic", (2, 3, 20), (20, 7), axis=1, per_axis=False)
     yield one("BATCH_MATMUL", "dynamic", [x, weights], y, options("BatchMatMul"), **more)
-    a, b = (given(sample(rng, "q8", shape).value, (1.0, 0)) for shape in [(2, 3, 4), (4, 5)])
+    a, b = (given(sample(rng, "q8", shape).value, (1.0, 3)) for shape in [(2, 3, 4), (4, 5)])
     yield one("BATCH_MATMUL", "sums", [a, b], result(I32, (1.0, 0)), options("BatchMatMul"), steps=0)
 
 
@@ -306,6 +318,12 @@ def movement(rng):
         yield one("PACK", kind, parts, like(x), options("Pack", valuesCount=3, axis=-1), steps=0)
     a, b = sample(rng, "qu8", (2, 3)), given(sample(rng, "qu8", (2, 5)).value, (0.011, 9))
     yield one("CONCATENATION", "scales", [a, b], wider(a, 1.5), options("Concatenation", axis=1))
+    parts = [given(I32([1, 2]), (0.5, 0)), constant(I32([3]), (0.5, 0))]
+    for label, quantization in {"wide": (0.5, 0), "wide-to-plain": None}.items():
+        yield one("CONCATENATION", label, parts, result(I32, quantization), options("Concatenation"), steps=0)
+    yield one("RESHAPE", "empty", [sample(rng, F32, (0, 4, 3)), ints(0, -1, 2)], result(F32))
+    inputs = [sample(rng, F32, (6,)), constant(F32([2, 3]))]
+    yield one("RESHAPE", "option-over-floats", inputs, result(F32), options("Reshape", newShape=[3, 2]))
     yield one("RESHAPE", "option", [sample(rng, F32, (6,))], result(F32), options("Reshape", newShape=[2, -1]))
     yield one("RESHAPE", "scalar", [sample(rng, F32, (1, 1)), ints([])], result(F32))
     yield one("RESHAPE", "given", [sample(rng, F32, (6,)), given(I32([-1, 2]))], result(F32))
@@ -374,6 +392,9 @@ def indexing(rng):
         yield one(
             "UNIQUE", kind, [given(np.array([4, 1, 4, 7, 1, 0], kind))], [result(kind), result(I32)], options("Unique")
         )
+    table = weighted(rng, "q8", (), (5, 6), axis=1)[1]
+    yield one("GATHER", "per-axis", [table, ids], like(table, shape=(4, 6)), options("Gather"), steps=0)
+    yield one("SEGMENT_SUM", "empty", [sample(rng, F32, (0, 2)), given(I32([]))], result(F32))
     yield one("WHERE", "none", [given(np.zeros(5, bool))], result(I64))
     for kind in ("float32", "int32"):
         yield one("SEGMENT_SUM", kind, [sample(rng, kind, (5, 2)), given(I32([0, 0, 1, 2, 2]))], result(kind))

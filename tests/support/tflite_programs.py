@@ -45,6 +45,13 @@ def choice(condition):
     ]
 
 
+def switch(index):
+    """One of three functions of x."""
+    table = options("StablehloCase", branchSubgraphIndices=[1, 2, 3])
+    branches = [Subgraph([Op(name, [x := floats(4)], [floats(4)])], [x]) for name in ("TANH", "NEG", "ABS")]
+    return [Subgraph([Op("STABLEHLO_CASE", [index, given(F32([1, -2, 3, 0.5]))], [floats(4)], table)]), *branches]
+
+
 def handle(name="total"):
     resource = result(I32, element="resource")
     return resource, Op("VAR_HANDLE", [], [resource], options("VarHandle", container="", sharedName=name))
@@ -178,6 +185,8 @@ def all_programs():
         "if-true": choice(given([True])),
         "if-false": choice(given([False])),
         "if-constant": choice(constant([False])),
+        **{f"case-{index}": switch(given(I32(index))) for index in (-1, 0, 1, 3)},
+        "case-constant": switch(ints(1)),
         "variable": accumulator(),
         "variable-if-true": accumulator("IF", given(True)),
         "variable-if-false": accumulator("IF", given(False)),

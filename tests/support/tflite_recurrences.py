@@ -8,6 +8,8 @@ from tests.support.tflite_models import (
     RELU,
     TANH,
     constant,
+    given,
+    like,
     options,
     result,
     variable,
@@ -93,6 +95,21 @@ def lstms(rng):
             "BidirectionalSequenceLSTM", fusedActivationFunction=TANH, mergeOutputs=merged, timeMajor=merged
         )
         yield one("BIDIRECTIONAL_SEQUENCE_LSTM", merged, inputs, [result(F32) for _ in range(2 - merged)], table)
+    for kind in ("float32", "dynamic"):
+        x = sample(rng, F32, (2, 3, 7))
+        weights = lstm_weights(rng, kind, x, 6)[0]
+        weights[4:8] = [_vector(rng, 6) for _ in range(4)]
+        weights[11].role = "input"  # a bias that is computed
+        table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH, diagonalRecurrentTensors=True)
+        inputs, more = (
+            [x, *weights, variable(F32, (2, 6)), variable(F32, (2, 6))],
+            {"error": 0.04} if kind == "dynamic" else {},
+        )
+        yield one("UNIDIRECTIONAL_SEQUENCE_LSTM", f"{kind}-diagonal", inputs, result(F32), table, **more)
+    yield from _basic_lstms(rng)
+
+
+def _basic_lstms(rng):
     inputs = [
         sample(rng, F32, (2, 5)),
         variable(F32, (2, 3)),
@@ -102,6 +119,14 @@ def lstms(rng):
     ]
     table = options("LSTM", fusedActivationFunction=TANH, kernelType=1)
     yield one("LSTM", "basic", inputs, [result(F32) for _ in range(4)], table)
+    unit, cell = (2**-7, 128), (2**-11, 0)  # the only scales that LiteRT's kernel takes
+    x = given(sample(rng, "qu8", (2, 5)).value, unit)
+    weights = constant(sample(rng, "qu8", (12, 8)).value, (2**-7, 131))
+    bias = constant(rng.integers(-9000, 9000, 12).astype(I32), (2**-14, 0))
+    # The last output is an input here, since LiteRT starts a uint8 variable at the integer 0, not at its zero point.
+    inputs = [x, given(sample(rng, "qu8", (2, 3)).value, unit), weights, bias, variable(np.int16, (2, 3), cell)]
+    outputs = [like(x), result(np.int16, cell), like(x), result(np.int16, (2**-12, 0))]
+    yield one("LSTM", "basic-qu8", inputs, outputs, table)
 
 
 def other_recurrences(rng):

@@ -16,6 +16,7 @@ from tests.support.tflite_models import (
     TANH,
     LiteRT,
     Op,
+    Spec,
     Subgraph,
     constant,
     given,
@@ -28,12 +29,12 @@ from tests.support.tflite_models import (
     variable,
     write,
 )
-from tests.support.tflite_programs import accumulator, floats, handle
+from tests.support.tflite_programs import accumulator, densified, floats, handle
 from tests.support.tflite_recurrences import lstm_weights
 from tests.support.tflite_samples import F32, I32, packed, sample, weighted
 from ulna.importers.files import ModelFile, open_model
 from ulna.importers.source import Request
-from ulna.importers.tflite import TfliteSource
+from ulna.importers.tflite.flatbuffer import Flatbuffer
 
 
 def scaled(weights):
@@ -64,17 +65,46 @@ def test_bfloat16_constants():
     assert run_in_order(ulna.load(write(Subgraph([Op("CAST", [weights], [floats()])]))))[0].tolist() == [1.5, -2]
 
 
-def test_blockwise_weights():
+def blockwise(name, shape, parameter_shapes, dtype=F32, **layout):
+    """An operator on int4 weights in blocks, with scales and perhaps zero points of the given shapes."""
     rng = np.random.default_rng(0)
-    values, scales, x = rng.integers(-8, 8, (3, 64)), rng.random((3, 2)).astype(np.float16), rng.random((2, 64), F32)
-    weights = constant(values, element="int4", stored=packed(values, 4))
-    product = Op("FULLY_CONNECTED", [given(x), weights], [floats()], intermediates=[constant(scales)])
-    model = model_object(Subgraph([product]))
-    details = schema.BlockwiseQuantizationT(scales=3, zeroPoints=-1, blockSize=32)
-    model.subgraphs[0].tensors[1].quantization = schema.QuantizationParametersT(detailsType=2, details=details)
-    assert_close(
-        run_in_order(ulna.load(pack(model)), x)[0], (x @ (values * scales.astype(F32).repeat(32, 1)).T).astype(F32)
-    )
+    values = rng.integers(-8, 8, shape)
+    others = {"DEQUANTIZE": [], "EMBEDDING_LOOKUP": [I32([2, 0])], "FULLY_CONNECTED": [rng.random((2, shape[1]), F32)]}
+    inputs = [*map(given, others[name]), constant(values, element="int4", stored=packed(values, 4))]
+    scales, *zero_points = parameter_shapes
+    parameters = [rng.random(scales).astype(np.float16), *(rng.integers(-3, 3, each, I32) for each in zero_points)]
+    model = model_object(Subgraph([Op(name, inputs, [result(dtype)], intermediates=[*map(constant, parameters)])]))
+    count = len(inputs)
+    details = schema.BlockwiseQuantizationT(count + 1, count + 2 if zero_points else -1, **layout)
+    model.subgraphs[0].tensors[count - 1].quantization = schema.QuantizationParametersT(detailsType=2, details=details)
+    return pack(model), others[name]
+
+
+BLOCKWISE = {
+    "product": ("FULLY_CONNECTED", (4, 64), [(4, 2)], {"blockSize": 32}),
+    "flat-scales": ("EMBEDDING_LOOKUP", (4, 64), [(8,)], {"blockSize": 32}),
+    "float16": ("EMBEDDING_LOOKUP", (4, 64), [(4, 2)], {"blockSize": 32, "dtype": np.float16}),
+    "shape-over-size": ("DEQUANTIZE", (4, 4), [(2, 4)], {"blockSize": 2, "blockShape": [2, 1]}),
+    "short-blocks": ("DEQUANTIZE", (4, 6), [(2, 2), (2, 2)], {"blockShape": [3, 4]}),
+    "shared-parameters": ("DEQUANTIZE", (4, 6), [(1, 2), (2, 1)], {"blockShape": [2, 3]}),
+}
+
+
+@pytest.mark.parametrize(("name", "shape", "parameters", "layout"), BLOCKWISE.values(), ids=BLOCKWISE)
+def test_blockwise_weights(name, shape, parameters, layout):
+    data, inputs = blockwise(name, shape, parameters, **layout)
+    (found,), (expected,) = run_in_order(ulna.load(data, backends=["reference"]), *inputs), LiteRT(data)(*inputs)
+    # LiteRT quantizes a product's input while it runs.
+    assert_close(found, expected, error=0.02 if name == "FULLY_CONNECTED" else 2e-5)
+
+
+@pytest.mark.parametrize("subgraphs", [densified(F32, (2, 3)), accumulator()], ids=["sparse", "variable"])
+def test_building_a_graph_again_reads_no_more_of_the_file(subgraphs, monkeypatch):
+    """Reading draws on an allowance, which a model that is built again for every new shape would use up."""
+    source = open_model(ModelFile(write(*subgraphs)))
+    nodes = len(source.graph(Request()).nodes)
+    monkeypatch.setattr(Flatbuffer, "spend", lambda *_: pytest.fail("the file was read again"))
+    assert len(source.graph(Request()).nodes) == nodes
 
 
 def test_a_context_keeps_state_and_a_run_starts_afresh():
@@ -120,6 +150,39 @@ def test_an_lstm_with_a_free_length_keeps_its_state():
     context = model.context()
     parts = [run_in_order(model, part, on=context)[0] for part in (x[:, :3], x[:, 3:])]
     assert_close(np.concatenate(parts, 1), LiteRT(data)(x)[0])
+
+
+@pytest.mark.parametrize("form", [{}, {"coupled": True, "peephole": True}, {"width": 4}], ids=str)
+def test_the_16_bit_lstm_follows_the_float_one(form):
+    """Only TFLite Micro and Arm NN run this form, so LiteRT runs the same layer with every tensor dequantized."""
+    rng, unit = np.random.default_rng(0), (2**-14, 0)
+    x = sample(rng, "q16", (2, 5, 7))
+    weights = lstm_weights(rng, "q8", x, 6, **form)[0]
+    for matrix, place, scale in [
+        *((weights[gate], 11 + gate, x.quantization[0]) for gate in range(4)),
+        (weights[15], 16, 2**-15),
+    ]:
+        if matrix:
+            step = float(matrix.quantization[0][0]) * scale
+            weights[place] = constant(
+                np.rint(rng.uniform(-0.5, 0.5, len(matrix.value)) / step).astype(np.int64), (step, 0)
+            )
+    states = [variable(np.int16, (2, form.get("width", 6)), unit), variable(np.int16, (2, 6), (2**-12, 0))]
+    scales = [result(np.int16, (2**-15, 0)) for _ in range(5)]
+
+    def layer(*tensors, intermediates=()):
+        table = options("UnidirectionalSequenceLSTM", fusedActivationFunction=TANH)
+        return write(Subgraph([Op("UNIDIRECTIONAL_SEQUENCE_LSTM", tensors[:-1], tensors[-1:], table, intermediates)]))
+
+    def real(spec):
+        return spec and Spec(spec.role, (spec.value * np.float64(spec.quantization[0])).astype(F32))
+
+    tensors = [x, *weights, *states, result(np.int16, unit)]
+    (expected,) = LiteRT(layer(*map(real, tensors)))(real(x).value)
+    for backends in (["reference"], ["cpu", "reference"]):
+        (found,) = run_in_order(ulna.load(layer(*tensors, intermediates=scales), backends=backends), x.value)
+        # The gates and the cell are rounded to 2**-12 at each of five steps.
+        np.testing.assert_allclose(found * unit[0], expected, rtol=0, atol=4 * 2**-12)
 
 
 def two_signatures():
@@ -181,6 +244,14 @@ def test_shapes_may_change_a_fixed_size():
         ulna.load(data).run(x)
 
 
+def test_a_shape_signature_only_says_which_sizes_are_free():
+    x = np.arange(10, dtype=F32).reshape(2, 5)
+    data = write(Subgraph([Op("NEG", [given(x, signature=(-1, 3))], [floats()])]))
+    model = ulna.load(data)
+    assert model.inputs[0].shape == ("batch", 5)
+    assert_close(run_in_order(model, x)[0], LiteRT(data)(x)[0])
+
+
 def test_inner_tensors_can_be_outputs():
     source = open_model(ModelFile(segmenter(None)))
     assert source.tensor_names() == ["t3", "t4", "t8", "t9"]
@@ -236,10 +307,7 @@ def test_a_lost_label_file_is_only_a_warning():
 
 
 def with_function(data, function):
-    source, request = open_model(ModelFile(data)), Request(custom_ops={"Repeat": function})
-    assert not source.missing(request)
-    source.graph, source.missing = lambda _: TfliteSource.graph(source, request), lambda _: []
-    return ulna.load(source)
+    return ulna.load(data, custom_ops={"Repeat": function})
 
 
 def test_a_users_function_runs_a_custom_operator():

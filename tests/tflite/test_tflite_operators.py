@@ -64,3 +64,13 @@ def test_random_numbers_are_seeded_and_well_spread(name, mean, deviation):
     (first,), (second,), (again,) = run_in_order(model), run_in_order(model), run_in_order(ulna.load(data))
     assert np.array_equal(first, again) and not np.array_equal(first, second)
     assert (first.mean(), first.std()) == pytest.approx((mean, deviation), abs=0.04)
+
+
+def test_a_stablehlo_gather_may_leave_out_the_axis_of_its_index_vectors():
+    """LiteRT crashes on this, so NumPy states the answer."""
+    x, indices = sample(np.random.default_rng(0), F32, (3, 4)), np.int32([[3, 1], [0, 2]])
+    layout = {"offsetDims": [0], "collapsedSliceDims": [1], "startIndexMap": [1], "sliceSizes": [3, 1]}
+    gather = Op(
+        "STABLEHLO_GATHER", [x, ints(indices)], [like(x)], options("StablehloGather", indexVectorDim=2, **layout)
+    )
+    assert_close(run_in_order(ulna.load(write(Subgraph([gather]))), x.value)[0], x.value[:, indices])

@@ -8,8 +8,9 @@ import numpy as np
 
 from ulna.compat._shared import Shape
 from ulna.importers.tflite.flatbuffer import Table
-from ulna.importers.tflite.model import OMITTED, FileTensor, Subgraph
-from ulna.importers.tflite.storage import block_size, compressed_vectors, is_dense_level, stored_quantization
+from ulna.importers.tflite.model import OMITTED, FileTensor, Sparsity, Subgraph
+from ulna.importers.tflite.sparsity import compressed_vectors, is_dense_level
+from ulna.importers.tflite.storage import stored_quantization
 
 
 def tensor_details(tensor: FileTensor, shape: Shape) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def tensor_details(tensor: FileTensor, shape: Shape) -> dict[str, Any]:
             "scales": scales.astype(np.float32),
             "zero_points": zero_points.astype(np.int32),
             "quantized_dimension": axis if len(scales) else 0,
-            "block_size": block_size(tensor),
+            "block_size": tensor.blocks.size if tensor.blocks else 0,
         },
         "sparsity_parameters": _sparsity(tensor.sparsity) if tensor.sparsity else {},
     }
@@ -39,11 +40,11 @@ def scalar_type(tensor: FileTensor) -> type:
     return tensor.element.dtype.type
 
 
-def _sparsity(table: Table) -> dict[str, Any]:
+def _sparsity(layout: Sparsity) -> dict[str, Any]:
     return {
-        "traversal_order": np.array(table.numbers(0), np.int32),
-        "block_map": np.array(table.numbers(1), np.int32),
-        "dim_metadata": [_sparse_level(level) for level in table.tables(2)],
+        "traversal_order": np.array(layout.order, np.int32),
+        "block_map": np.array(layout.blocked_axes, np.int32),
+        "dim_metadata": [_sparse_level(level) for level in layout.levels],
     }
 
 

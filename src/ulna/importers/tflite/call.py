@@ -12,12 +12,13 @@ import numpy as np
 
 from ulna.errors import ModelError, UnsupportedError
 from ulna.importers.tflite.model import OMITTED, FileOperator, FileTensor
-from ulna.importers.tflite.schema import read_options
+from ulna.importers.tflite.schema import has_newer_options, read_options
 from ulna.importers.tflite.storage import dtype_of
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.quantization import Encoding, Quantization
 from ulna.ir.sizes import LARGEST_SIZE, Shape, Size
+from ulna.ops.compose import requantize
 from ulna.ops.conversion import Reinterpret
 from ulna.ops.elementwise import Binary, Unary
 from ulna.ops.emitter import Emitter
@@ -34,9 +35,11 @@ PLAIN = "float, integer"
 NUMBER = "float, quantized, integer"
 INTEGER = "integer"
 ANY = "any"
+WEIGHTED = "float, dynamic range, quantized"
+FLOAT_WEIGHTED = "float, dynamic range"
 
 _CLAMPS = {1: (0.0, math.inf), 2: (-1.0, 1.0), 3: (0.0, 6.0)}  # by ActivationFunctionType
-_TANH = 4
+TANH = 4
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,32 @@ def find_operator(node: FileOperator) -> Operator | None:
 
 
 def options_of(node: FileOperator) -> SimpleNamespace:
+    if node.options is None:
+        kind = _options_kind(node)
+        node.options = read_options(kind, node.options_tag, node.options_table) if kind else SimpleNamespace()
+    return node.options
+
+
+def is_too_new(node: FileOperator) -> bool:
+    kind = _options_kind(node)
+    return kind is not None and has_newer_options(kind, node.options_tag, node.options_table)
+
+
+def _options_kind(node: FileOperator) -> str | None:
     entry = find_operator(node)
-    return read_options(entry.options, node.options_tag, node.options) if entry and entry.options else SimpleNamespace()
+    return entry.options if entry else None
 
 
 def reinterpret(emit: Emitter, x: Tensor, quantization: Quantization | None = None) -> Tensor:
     """The same integers under another quantization. By default they become plain."""
     return x if x.quantization == quantization else emit.add(Reinterpret(quantization), x)
+
+
+def conform(emit: Emitter, x: Tensor, output: Encoding | None) -> Tensor:
+    """`x` under the quantization of `output`. Its integers stay as they are unless both sides have a scale."""
+    if x.quantization and output:
+        return requantize(emit, x, output)
+    return reinterpret(emit, x, output.quantization if output else None)
 
 
 def unary(emit: Emitter, function: str, x: Tensor, *parameters: float, output: Encoding | None = None) -> Tensor:
@@ -91,7 +113,7 @@ def activate(emit: Emitter, x: Tensor, activation: int, output: Encoding | None 
     """Applies one of the schema's fused activations."""
     if activation in _CLAMPS:
         return unary(emit, "clamp", x, *_CLAMPS[activation], output=output)
-    if activation == _TANH:
+    if activation == TANH:
         return unary(emit, "tanh", x, output=output)
     if activation:
         raise UnsupportedError(f"the fused activation {activation} is not implemented")
@@ -107,14 +129,7 @@ class Call:
         self.node = node
         self.name = node.name
         self.rounding = scope.translation.request.rounding
-        self._options: SimpleNamespace | None = None
-
-    @property
-    def options(self) -> SimpleNamespace:
-        # Not `cached_property`: in Python 3.11 its lock is shared, and a child forked while it is held would hang.
-        if self._options is None:
-            self._options = options_of(self.node)
-        return self._options
+        self.options = options_of(node)
 
     def has(self, position: int) -> bool:
         return position < len(self.node.inputs) and self.node.inputs[position] != OMITTED
@@ -141,6 +156,11 @@ class Call:
     def plain(self, position: int) -> Tensor:
         """An input as it is stored, without its quantization."""
         return reinterpret(self.emit, self.input(position))
+
+    def indices(self, position: int) -> Tensor:
+        indices = self.plain(position)
+        check(indices.dtype.kind == "i", "indices must be signed integers")
+        return indices
 
     def integers(self, position: int, what: str) -> tuple[int, ...]:
         """The elements of an input that decides the graph's structure, such as a list of axes."""
@@ -185,6 +205,10 @@ class Call:
     def encoding_of(self, tensor: FileTensor) -> Encoding | None:
         quantization = self.scope.translation.quantization_of(tensor)
         return Encoding(dtype_of(tensor), quantization, self.rounding) if quantization else None
+
+    def like_output(self, *tensors: Tensor) -> list[Tensor]:
+        """Operands under the first output's quantization, for an operator that only moves their elements."""
+        return [conform(self.emit, x, self.encoding) for x in tensors]
 
     def activated(self, x: Tensor) -> Tensor:
         """`x` after the node's fused activation."""

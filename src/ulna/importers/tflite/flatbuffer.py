@@ -20,7 +20,8 @@ class Flatbuffer:
     def __init__(self, data: bytes) -> None:
         self.data = data
         self._vtables: dict[int, tuple[int, ...]] = {}
-        # Many offsets may point at one long vector, which would make a small file slow to read.
+        # Many offsets may point at one long vector, which would make a small file slow to read. Each reading of a
+        # vector or a string draws on this allowance, so keep what is read and do not read it again.
         self._items_left = 4 * len(data) + 100_000
 
     def root(self) -> Table:
@@ -76,6 +77,9 @@ class Table:
             return 0, 0
         start = self._file.follow(position)
         return start + 4, self._file.read("I", start)
+
+    def has_fields_from(self, slot: int) -> bool:
+        return any(self._offsets[slot:])
 
     def scalar(self, slot: int, code: str, default: Any = 0) -> Any:
         position = self._locate(slot)

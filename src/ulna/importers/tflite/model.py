@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import NamedTuple, TypeVar
 
 from numpy.typing import NDArray
@@ -14,7 +15,25 @@ from ulna.importers.tflite.schema import BUILTIN_NAMES, ELEMENT_TYPES, SECOND_UN
 
 _T = TypeVar("_T")
 _SCHEMA_VERSION = 3
+_BLOCKWISE = 2  # the tag of BlockwiseQuantization
 OMITTED = -1  # the index of an optional tensor that is left out
+
+
+class Blocks(NamedTuple):
+    """Blockwise quantization. The scales and the zero points are other tensors, by their index."""
+
+    scales: int
+    zero_points: int
+    size: int  # along the last axis, unless there is a `shape`
+    shape: tuple[int, ...]
+
+
+class Sparsity(NamedTuple):
+    """A sparse layout. The tensor's axes and then its blocks' are walked in `order`, one level for each."""
+
+    order: tuple[int, ...]
+    blocked_axes: tuple[int, ...]
+    levels: list[Table]
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +50,9 @@ class FileTensor:
     is_variable: bool
     is_external: bool
     quantization: Table | None
-    sparsity: Table | None
+    blocks: Blocks | None
+    has_unknown_quantization: bool
+    sparsity: Sparsity | None
 
     def __str__(self) -> str:
         return f"tensor {self.index} ({self.name!r})" if self.name else f"tensor {self.index}"
@@ -47,8 +68,9 @@ class FileOperator:
     outputs: tuple[int, ...]
     intermediates: tuple[int, ...]
     options_tag: int
-    options: Table | None
+    options_table: Table | None
     custom_options: NDArray
+    options: SimpleNamespace | None = None  # kept by `options_of`, which knows the table's kind
 
 
 @dataclass(eq=False)
@@ -141,6 +163,8 @@ def _indices(table: Table, slot: int, tensors: list[FileTensor], may_omit: bool 
 
 def _tensor(index: int, table: Table, buffers: list[NDArray]) -> FileTensor:
     code, shape, signature = table.scalar(1, "b"), table.numbers(0), table.numbers(7)
+    quantization, sparsity = table.table(4), table.table(6)
+    details_tag = quantization.scalar(4, "B") if quantization else 0
     return FileTensor(
         index=index,
         name=table.string(3),
@@ -151,9 +175,17 @@ def _tensor(index: int, table: Table, buffers: list[NDArray]) -> FileTensor:
         data=item_at(buffers, table.scalar(2, "I"), "buffer"),
         is_variable=table.scalar(5, "?", False),
         is_external=table.scalar(10, "I") != 0,
-        quantization=table.table(4),
-        sparsity=table.table(6),
+        quantization=quantization,
+        blocks=_blocks(quantization.table(5)) if quantization and details_tag == _BLOCKWISE else None,
+        has_unknown_quantization=details_tag not in (0, _BLOCKWISE),
+        sparsity=Sparsity(sparsity.numbers(0), sparsity.numbers(1), sparsity.tables(2)) if sparsity else None,
     )
+
+
+def _blocks(table: Table | None) -> Blocks:
+    if table is None:
+        raise ModelError("its blockwise quantization is incomplete")
+    return Blocks(table.scalar(0, "i"), table.scalar(1, "i"), table.scalar(2, "i"), table.numbers(3))
 
 
 def _operator(file: Flatbuffer, table: Table, codes: list[tuple[str, bool]], tensors: list[FileTensor]) -> FileOperator:

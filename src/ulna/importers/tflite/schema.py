@@ -73,40 +73,41 @@ ELEMENT_TYPES = dict(
 
 SECOND_UNION = 256  # added to the tags of `BuiltinOptions2`, to keep them apart from those of `BuiltinOptions`
 
-# For each options table: its tag in the union, and its fields in slot order as `name:type` or `name:type=default`.
-# A type is a `struct` code, "s" for a string, or "*" and a code for a vector.
+# For each options table: its tag in the union, and all its fields in slot order as `name:type` or `name:type=default`.
+# A type is a `struct` code, "s" for a string, or "*" and a code for a vector. A lone "_" is a field that is not read,
+# since it only tunes LiteRT's arithmetic or repeats what the tensors say.
 OPTIONS = {
-    "Conv2D": (1, "padding:b stride_w:i stride_h:i activation:b dilation_w:i=1 dilation_h:i=1"),
-    "DepthwiseConv2D": (2, "padding:b stride_w:i stride_h:i multiplier:i activation:b dilation_w:i=1 dilation_h:i=1"),
+    "Conv2D": (1, "padding:b stride_w:i stride_h:i activation:b dilation_w:i=1 dilation_h:i=1 _"),
+    "DepthwiseConv2D": (2, "padding:b stride_w:i stride_h:i _ activation:b dilation_w:i=1 dilation_h:i=1"),
     "Pool2D": (5, "padding:b stride_w:i stride_h:i filter_w:i filter_h:i activation:b"),
-    "SVDF": (6, "rank:i activation:b"),
-    "RNN": (7, "activation:b"),
-    "FullyConnected": (8, "activation:b weights_format:b keep_num_dims:?"),
+    "SVDF": (6, "rank:i activation:b _"),
+    "RNN": (7, "activation:b _"),
+    "FullyConnected": (8, "activation:b weights_format:b keep_num_dims:? _ _ quant_spec:*B"),
     "Softmax": (9, "beta:f"),
     "Concatenation": (10, "axis:i activation:b"),
-    "Add": (11, "activation:b"),
+    "Add": (11, "activation:b _"),
     "L2Norm": (12, "activation:b"),
     "LocalResponseNormalization": (13, "radius:i bias:f alpha:f beta:f"),
-    "LSTM": (14, "activation:b cell_clip:f projection_clip:f kernel_type:b"),
-    "ResizeBilinear": (15, "new_height:i new_width:i align_corners:? half_pixel_centers:?"),
+    "LSTM": (14, "activation:b cell_clip:f projection_clip:f kernel_type:b _"),
+    "ResizeBilinear": (15, "_ _ align_corners:? half_pixel_centers:?"),
     "Reshape": (17, "new_shape:*i"),
     "SpaceToDepth": (19, "block_size:i"),
     "Mul": (21, "activation:b"),
     "Gather": (23, "axis:i batch_dims:i"),
     "Reducer": (27, "keep_dims:?"),
-    "Sub": (28, "activation:b"),
+    "Sub": (28, "activation:b _"),
     "Div": (29, "activation:b"),
     "Squeeze": (30, "squeeze_dims:*i"),
-    "SequenceRNN": (31, "time_major:? activation:b"),
+    "SequenceRNN": (31, "time_major:? activation:b _"),
     "StridedSlice": (32, "begin_mask:i end_mask:i ellipsis_mask:i new_axis_mask:i shrink_axis_mask:i offset:?"),
-    "TransposeConv": (49, "padding:b stride_w:i stride_h:i activation:b"),
+    "TransposeConv": (49, "padding:b stride_w:i stride_h:i activation:b _"),
     "FakeQuant": (58, "min:f max:f num_bits:i narrow_range:?"),
-    "Pack": (59, "values_count:i axis:i"),
+    "Pack": (59, "_ axis:i"),
     "OneHot": (61, "axis:i"),
-    "Unpack": (64, "num:i axis:i"),
-    "BidirectionalSequenceLSTM": (69, "activation:b cell_clip:f projection_clip:f merge_outputs:? time_major:?=1"),
-    "BidirectionalSequenceRNN": (70, "time_major:? activation:b merge_outputs:?"),
-    "UnidirectionalSequenceLSTM": (71, "activation:b cell_clip:f projection_clip:f time_major:?"),
+    "Unpack": (64, "_ axis:i"),
+    "BidirectionalSequenceLSTM": (69, "activation:b cell_clip:f projection_clip:f merge_outputs:? time_major:?=1 _"),
+    "BidirectionalSequenceRNN": (70, "time_major:? activation:b merge_outputs:? _"),
+    "UnidirectionalSequenceLSTM": (71, "activation:b cell_clip:f projection_clip:f time_major:? _ _"),
     "ResizeNearestNeighbor": (74, "align_corners:? half_pixel_centers:?"),
     "LeakyRelu": (75, "alpha:f"),
     "MirrorPad": (77, "mode:b"),
@@ -114,7 +115,7 @@ OPTIONS = {
     "If": (92, "then_subgraph:i else_subgraph:i"),
     "While": (93, "cond_subgraph:i body_subgraph:i"),
     "DepthToSpace": (94, "block_size:i"),
-    "BatchMatMul": (101, "adj_x:? adj_y:?"),
+    "BatchMatMul": (101, "adj_x:? adj_y:? _"),
     "Cumsum": (102, "exclusive:? reverse:?"),
     "CallOnce": (103, "init_subgraph:i"),
     "Conv3D": (
@@ -125,30 +126,56 @@ OPTIONS = {
     "Random": (114, "seed:q seed2:q"),
     "Bucketize": (115, "boundaries:*f"),
     "Gelu": (116, "approximate:?"),
-    "StableHLOComposite": (SECOND_UNION + 21, "name:s decomposition_subgraph:i"),
+    "StablehloScatter": (
+        SECOND_UNION + 7,
+        "_ window_axes:*q collapsed_axes:*q indexed_axes:*q vector_axis:q _ combiner:i",
+    ),
+    "StablehloPad": (SECOND_UNION + 10, "before:*q after:*q between:*q"),
+    "StablehloReduceWindow": (
+        SECOND_UNION + 13,
+        "kernel:*q strides:*q base_dilations:*q dilations:*q padding:*q combiner:i",
+    ),
+    "StablehloGather": (
+        SECOND_UNION + 16,
+        "window_axes:*q collapsed_axes:*q indexed_axes:*q vector_axis:q slice_sizes:*q _",
+    ),
+    "StableHLOComposite": (SECOND_UNION + 21, "_ decomposition_subgraph:i _ _ _"),
+    "StablehloCase": (SECOND_UNION + 23, "branch_subgraphs:*i"),
 }
 
 
-@functools.cache
-def _layouts() -> dict[int, list[tuple[str, str, int]]]:
-    def field(text: str) -> tuple[str, str, int]:
-        name, code, *default = text.replace("=", ":").split(":")
-        return name, code, int(*default)
+class Field(NamedTuple):
+    slot: int
+    name: str
+    code: str
+    default: int
 
-    return {tag: [field(text) for text in fields.split()] for tag, fields in OPTIONS.values()}
+    def read(self, table: Table | None) -> object:
+        if self.code == "s":
+            return table.string(self.slot) if table else ""
+        if self.code[0] == "*":
+            return table.numbers(self.slot, self.code[1]) if table else ()
+        return table.scalar(self.slot, self.code, self.default) if table else self.default
+
+
+@functools.cache
+def fields_of(kind: str) -> list[Field]:
+    """The fields of an options table that are read."""
+
+    def field(slot: int, text: str) -> Field:
+        name, code, *default = text.replace("=", ":").split(":")
+        return Field(slot, name, code, int(*default))
+
+    return [field(slot, text) for slot, text in enumerate(OPTIONS[kind][1].split()) if text != "_"]
 
 
 def read_options(kind: str, tag: int, table: Table | None) -> SimpleNamespace:
     """An operator's options. As in LiteRT, a table that is missing or of another kind gives the defaults."""
-    expected = OPTIONS[kind][0]
-    values: dict[str, object] = {}
-    for slot, (name, code, default) in enumerate(_layouts()[expected]):
-        if table is None or tag != expected:
-            values[name] = "" if code == "s" else () if code[0] == "*" else default
-        elif code == "s":
-            values[name] = table.string(slot)
-        else:
-            values[name] = (
-                tuple(table.array(slot, code[1]).tolist()) if code[0] == "*" else table.scalar(slot, code, default)
-            )
-    return SimpleNamespace(**values)
+    table = table if tag == OPTIONS[kind][0] else None
+    return SimpleNamespace(**{field.name: field.read(table) for field in fields_of(kind)})
+
+
+def has_newer_options(kind: str, tag: int, table: Table | None) -> bool:
+    """Whether a table sets a field that a later schema has added, which may change the result."""
+    expected, fields = OPTIONS[kind]
+    return table is not None and tag == expected and table.has_fields_from(len(fields.split()))

@@ -11,7 +11,7 @@ import numpy as np
 from ulna.errors import InputError, ModelError
 from ulna.importers.files import ModelFile
 from ulna.importers.source import Request, TensorInfo, declare_input, unique_names
-from ulna.importers.tflite.call import find_operator
+from ulna.importers.tflite.call import find_operator, is_too_new
 from ulna.importers.tflite.metadata import read_metadata
 from ulna.importers.tflite.model import OMITTED, FileModel, FileOperator, FileTensor, Signature, parse_model
 from ulna.importers.tflite.operators.custom import DETECTION, detection_classes
@@ -72,11 +72,11 @@ class TfliteSource:
         return [self._info(name, tensor) for name, tensor in zip(unique_names(names, fallback), tensors)]
 
     def _info(self, name: str, tensor: FileTensor) -> TensorInfo:
-        sizes = enumerate(tensor.shape_signature)
-        shape = tuple(size if size >= 0 else f"dim{axis}" if axis else "batch" for axis, size in sizes)
-        default = tuple(
-            size if size >= 0 else max(stored, 1) for size, stored in zip(tensor.shape_signature, tensor.shape)
-        )
+        """As in LiteRT, the shape signature only says which sizes are free. Tools that edit a shape may leave it."""
+        free = [min(pair) < 0 for pair in zip(tensor.shape, tensor.shape_signature)]
+        labels = (f"dim{axis}" if axis else "batch" for axis in range(len(free)))
+        shape = tuple(label if is_free else size for label, size, is_free in zip(labels, tensor.shape, free))
+        default = tuple(max(size, 1) if is_free else size for size, is_free in zip(tensor.shape, free))
         is_ranked = tensor.shape or tensor.has_rank or not self._marks_ranks
         if tensor.element.dtype is None:
             return TensorInfo(name, shape, np.dtype(object), None, default)
@@ -89,15 +89,8 @@ class TfliteSource:
         return Counter(node.name for node in self._nodes())
 
     def missing(self, request: Request) -> list[str]:
-        unknown = Counter(
-            (node.name, node.is_custom)
-            for node in self._nodes()
-            if not find_operator(node) and node.name not in request.custom_ops
-        )
-        lines = [
-            f"{name} ({count} {'node' if count == 1 else 'nodes'}): {_advice(name, is_custom)}"
-            for (name, is_custom), count in unknown.items()
-        ]
+        refused = Counter((node.name, advice) for node in self._nodes() if (advice := _refusal(node, request)))
+        lines = [f"{name} ({n} {'node' if n == 1 else 'nodes'}): {advice}" for (name, advice), n in refused.items()]
         forms: dict[str, FileTensor] = {}
         for subgraph in self._subgraphs:
             used = {index for node in subgraph.operators for index in node.inputs + node.outputs}
@@ -146,8 +139,14 @@ def _choose_signature(model: FileModel, name: str | None) -> Signature:
     return model.signatures[name]
 
 
-def _advice(name: str, is_custom: bool) -> str:
-    if not is_custom:
+def _refusal(node: FileOperator, request: Request) -> str | None:
+    """Why a node cannot run and what to do about it, unless it can."""
+    if is_too_new(node):
+        return "it sets an option that is newer than this version of Ulna; update Ulna, or use an older converter"
+    name = node.name
+    if find_operator(node) or name in request.custom_ops:
+        return None
+    if not node.is_custom:
         return "a built-in operator that is not implemented; convert the model without it, or supply it in custom_ops"
     if name in _ACCELERATORS:
         return f"the model was compiled for an accelerator; use the model from before {_ACCELERATORS[name]}"

@@ -8,17 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulna.errors import ModelError, UnsupportedError
-from ulna.importers.tflite.flatbuffer import Table
-from ulna.importers.tflite.model import OMITTED, FileTensor, Subgraph, item_at
+from ulna.importers.tflite.model import OMITTED, Blocks, FileTensor, Subgraph, item_at
+from ulna.importers.tflite.sparsity import stored_places
 from ulna.ir.graph import Tensor
 from ulna.ir.limits import Limits, check_type
 from ulna.ir.op import check
 from ulna.ir.quantization import Quantization
 from ulna.ir.types import FLOAT32, TensorType
-
-_BLOCKWISE = 2  # the tag of BlockwiseQuantization
-_DENSE = 0
-_INDEX_CODES = {1: "i", 2: "H", 3: "B"}  # by the tag of SparseIndexVector
 
 
 def unsupported_storage(tensor: FileTensor) -> str | None:
@@ -29,19 +25,11 @@ def unsupported_storage(tensor: FileTensor) -> str | None:
         return "weights kept in a separate file"
     if tensor.element.bits and not len(tensor.data):
         return f"{tensor.element.name} tensors other than constants"
-    if _details_tag(tensor) not in (0, _BLOCKWISE):
+    if tensor.has_unknown_quantization:
         return "custom or multi-axis quantization"
+    if tensor.blocks and not len(tensor.data):
+        return "blockwise tensors other than constants"
     return None
-
-
-def _details_tag(tensor: FileTensor) -> int:
-    return tensor.quantization.scalar(4, "B") if tensor.quantization else 0
-
-
-def block_size(tensor: FileTensor) -> int:
-    """How many elements share a scale under blockwise quantization, or else 0."""
-    details = tensor.quantization.table(5) if tensor.quantization and _details_tag(tensor) == _BLOCKWISE else None
-    return details.scalar(2, "i") if details else 0
 
 
 def dtype_of(tensor: FileTensor) -> np.dtype:
@@ -60,8 +48,12 @@ def stored_quantization(tensor: FileTensor) -> tuple[NDArray, NDArray, int]:
 
 def quantization_of(tensor: FileTensor) -> Quantization | None:
     """Wide constants are plain: as biases they count in the accumulator's steps, whatever scale they record."""
+    return None if dtype_of(tensor).itemsize > 2 and len(tensor.data) else recorded_quantization(tensor)
+
+
+def recorded_quantization(tensor: FileTensor) -> Quantization | None:
     dtype = dtype_of(tensor)
-    if tensor.quantization is None or dtype.kind not in "iu" or (dtype.itemsize > 2 and len(tensor.data)):
+    if tensor.quantization is None or tensor.blocks or dtype.kind not in "iu":
         return None
     scales, zero_points, axis = stored_quantization(tensor)
     if not len(scales) or (dtype.itemsize > 2 and not scales.any()):
@@ -79,8 +71,8 @@ def constant_of(tensor: FileTensor, subgraph: Subgraph, limits: Limits) -> Tenso
     try:
         kind = TensorType(tensor.shape, dtype_of(tensor), quantization)
         value = _values(tensor, limits)
-        if _details_tag(tensor) == _BLOCKWISE:
-            value = _dequantize_blocks(tensor, value, subgraph, limits)
+        if tensor.blocks:
+            value = _dequantize_blocks(tensor.blocks, value, subgraph, limits)
             kind = TensorType(tensor.shape, FLOAT32)
     except ModelError as error:
         raise ModelError(f"{tensor}: {error}") from None
@@ -91,7 +83,7 @@ def _values(tensor: FileTensor, limits: Limits) -> NDArray:
     check_type(limits, TensorType(tensor.shape, dtype_of(tensor)))
     if tensor.sparsity is None:
         return _elements(tensor, math.prod(tensor.shape)).reshape(tensor.shape)
-    places = _sparse_places(tensor.sparsity, tensor)
+    places = stored_places(tensor.sparsity, tensor)
     dense = np.zeros(tensor.shape, dtype_of(tensor))
     dense[places] = _elements(tensor, len(places[0]))
     return dense
@@ -115,79 +107,37 @@ def _elements(tensor: FileTensor, count: int) -> NDArray:
     return values if values.flags.aligned else values.copy()
 
 
-def _dequantize_blocks(tensor: FileTensor, values: NDArray, subgraph: Subgraph, limits: Limits) -> NDArray:
-    """Each run of `block` elements along the last axis has a scale, and perhaps a zero point, in other tensors."""
-    details = tensor.quantization.table(5) if tensor.quantization else None
-    if details is None or values.dtype.kind not in "iu":
-        raise ModelError("its blockwise quantization is incomplete")
+def _dequantize_blocks(blocks: Blocks, values: NDArray, subgraph: Subgraph, limits: Limits) -> NDArray:
+    """The last block along an axis may be short, and one scale or zero point may serve all blocks along an axis."""
+    extents = blocks.shape or (*[1] * (values.ndim - 1), blocks.size)
+    is_valid = values.dtype.kind in "iu" and len(extents) == values.ndim and min(extents) > 0
+    check(is_valid and values.size, f"it does not split into integer blocks of {list(extents)}")
     check_type(limits, TensorType(values.shape, FLOAT32))
-    block = block_size(tensor)
-    check(values.ndim and block > 0 and values.shape[-1] % block == 0, f"it does not split into blocks of {block}")
-    real = values.reshape(-1, block).astype(np.float32)
+    counts = tuple(-(-size // extent) for size, extent in zip(values.shape, extents))
 
-    def per_block(slot: int) -> NDArray:
-        numbers = _values(item_at(subgraph.tensors, details.scalar(slot, "i"), "tensor"), limits)
-        check(numbers.size == len(real) and numbers.dtype.kind != "c", f"it has {len(real)} blocks, not {numbers.size}")
-        return numbers.reshape(-1, 1).astype(np.float32)
+    def per_element(index: int) -> NDArray:
+        numbers = _values(item_at(subgraph.tensors, index, "tensor"), limits)
+        if not blocks.shape and numbers.size == math.prod(counts):
+            numbers = numbers.reshape(counts)
+        fits = numbers.ndim == len(counts) and all(size in (1, count) for size, count in zip(numbers.shape, counts))
+        check(fits and numbers.dtype.kind != "c", f"it has {list(counts)} blocks, not {list(numbers.shape)}")
+        check(np.isfinite(numbers).all(), "a block's scale or zero point is not finite")
+        for axis, (size, extent) in enumerate(zip(values.shape, extents)):
+            if extent > 1 and numbers.shape[axis] > 1:
+                numbers = numbers.take(np.arange(size) // extent, axis)
+        return numbers
 
-    scales = per_block(0)
-    check(np.isfinite(scales).all(), "a scale is not finite")
-    if details.scalar(1, "i") not in (OMITTED, 0):
-        real -= per_block(1)
-    return (real * scales).reshape(values.shape)
-
-
-def _sparse_places(sparsity: Table, tensor: FileTensor) -> tuple[NDArray, ...]:
-    """The coordinates of each stored element.
-
-    The tensor's axes and then its blocks' are walked in a given order. Each level is dense, or compressed as in CSR.
-    """
-    order, blocked, levels = sparsity.numbers(0), sparsity.numbers(1), sparsity.tables(2)
-    rank = len(tensor.shape)
-    is_complete = sorted(order) == list(range(rank + len(blocked))) and len(levels) == len(order)
-    check(rank and is_complete and len({*blocked} & {*range(rank)}) == len(blocked), "its sparse layout is invalid")
-    sizes = list(tensor.shape)
-    for number, axis in enumerate(blocked):
-        block = levels[order.index(rank + number)].scalar(1, "i")
-        check(block > 0 and sizes[axis] % block == 0, f"its axis {axis} does not split into blocks of {block}")
-        sizes[axis] //= block
-        sizes.append(block)
-    coordinates: dict[int, NDArray] = {}
-    count = 1
-    for axis, level in zip(order, levels):
-        if is_dense_level(level):
-            check(count * sizes[axis] <= 1024 * (len(tensor.data) + 1024), "its sparse layout outgrows its buffer")
-            lengths, indices = np.full(count, sizes[axis]), np.tile(np.arange(sizes[axis]), count)
-        else:
-            lengths, indices = _compressed_level(level, count, sizes[axis])
-        coordinates = {known: np.repeat(values, lengths) for known, values in coordinates.items()} | {axis: indices}
-        count = len(indices)
-    for number, axis in enumerate(blocked):
-        coordinates[axis] = coordinates[axis] * sizes[rank + number] + coordinates[rank + number]
-    return tuple(coordinates[axis] for axis in range(rank))
+    real = values.astype(np.float32)
+    with np.errstate(all="ignore"):
+        if _has_zero_points(blocks, subgraph):
+            real -= per_element(blocks.zero_points)
+        real *= per_element(blocks.scales)
+    return real
 
 
-def is_dense_level(level: Table) -> bool:
-    return level.scalar(0, "b") == _DENSE
-
-
-def compressed_vectors(level: Table) -> tuple[NDArray, NDArray]:
-    """The segments and the indices of a sparse axis, unchecked."""
-
-    def vector(slot: int) -> NDArray:
-        code, table = _INDEX_CODES.get(level.scalar(slot, "B")), level.table(slot + 1)
-        if code is None or table is None:
-            raise ModelError("a sparse axis lacks its indices")
-        return table.array(0, code).astype(np.int64)
-
-    return vector(2), vector(4)
-
-
-def _compressed_level(level: Table, parents: int, size: int) -> tuple[NDArray, NDArray]:
-    """How many children each parent has, and their indices."""
-    segments, indices = compressed_vectors(level)
-    lengths = np.diff(segments)
-    is_ordered = len(segments) == parents + 1 and segments[0] == 0 and (lengths >= 0).all()
-    check(is_ordered and segments[-1] == len(indices), "the segments of a sparse axis are invalid")
-    check(((indices >= 0) & (indices < size)).all(), "a sparse index is out of range")
-    return lengths, indices
+def _has_zero_points(blocks: Blocks, subgraph: Subgraph) -> bool:
+    """A writer that leaves the field out makes it 0, so tensor 0 counts only if it is shaped like the scales."""
+    if blocks.zero_points:
+        return blocks.zero_points != OMITTED
+    first, scales = subgraph.tensors[0], item_at(subgraph.tensors, blocks.scales, "tensor")
+    return first is not scales and first.shape == scales.shape and len(first.data) > 0

@@ -9,14 +9,15 @@ from ulna.importers.tflite.call import options_of
 from ulna.importers.tflite.model import FileModel, FileOperator, Subgraph, item_at
 from ulna.ir.limits import Limits, check_expansion, check_limit
 
-_CALLERS = {"IF", "WHILE", "CALL_ONCE", "STABLEHLO_COMPOSITE"}
+_CALLERS = {"IF", "WHILE", "CALL_ONCE", "STABLEHLO_CASE", "STABLEHLO_COMPOSITE"}
 
 
 def callees(model: FileModel, node: FileOperator) -> list[Subgraph]:
     """The subgraphs that a node runs, in the order of its options."""
     if node.name not in _CALLERS:
         return []
-    indices = [index for name, index in vars(options_of(node)).items() if name.endswith("_subgraph")]
+    options = vars(options_of(node))
+    indices = options.get("branch_subgraphs") or [options[name] for name in options if name.endswith("_subgraph")]
     try:
         return [item_at(model.subgraphs, index, "subgraph") for index in indices]
     except ModelError as error:

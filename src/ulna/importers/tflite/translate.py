@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ulna.errors import ModelError, UnsupportedError
 from ulna.importers.source import Request
-from ulna.importers.tflite.call import Call, find_operator, reinterpret
+from ulna.importers.tflite.call import Call, conform, find_operator
 from ulna.importers.tflite.model import OMITTED, FileModel, FileOperator, FileTensor, Subgraph
 from ulna.importers.tflite.operators.custom import call_user_function
 from ulna.importers.tflite.state import Variables
@@ -16,7 +16,6 @@ from ulna.ir.graph import Tensor
 from ulna.ir.limits import check_limit
 from ulna.ir.op import check
 from ulna.ir.quantization import Encoding
-from ulna.ops.compose import requantize
 from ulna.ops.emitter import Emitter
 
 
@@ -84,10 +83,7 @@ class Scope:
         if x.dtype != dtype:
             raise ModelError(f"{declared} is declared as {dtype}, but is {x.dtype}")
         if x.quantization != quantization:
-            if quantization and x.quantization:
-                x = requantize(self.emit, x, Encoding(dtype, quantization, self.translation.request.rounding))
-            else:
-                x = reinterpret(self.emit, x, quantization)
+            x = conform(self.emit, x, quantization and Encoding(dtype, quantization, self.translation.request.rounding))
         x.name = x.name or declared.name
         self._values[declared] = x
 

@@ -1,4 +1,4 @@
-"""Branches, loops, calls, resource variables and random numbers."""
+"""Branches, loops, calls and resource variables."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Sequence
 from numpy.typing import NDArray
 
 from ulna.errors import InputError, ModelError, UnsupportedError
-from ulna.importers.tflite.call import ANY, FLOAT, Call, operator, reinterpret
+from ulna.importers.tflite.call import ANY, Call, binary, operator, reinterpret
+from ulna.importers.tflite.model import Subgraph
 from ulna.importers.tflite.state import resource_name
 from ulna.importers.tflite.storage import quantization_of
 from ulna.importers.tflite.subgraphs import callees
@@ -15,8 +16,8 @@ from ulna.ir.graph import Graph, Tensor
 from ulna.ir.op import check, evaluate_all
 from ulna.ops import flow
 from ulna.ops.compose import requantize
+from ulna.ops.elementwise import Select
 from ulna.ops.emitter import Emitter
-from ulna.ops.random import Random, RandomStream
 
 
 def _with_variables(
@@ -39,19 +40,44 @@ def _with_variables(
     return threaded
 
 
-@operator("IF", ANY, "If")
-def _if(call: Call) -> list[Tensor]:
+def _branching(call: Call, choose: Callable[[list[flow.Body], list[Tensor]], Sequence[Tensor]]) -> list[Tensor]:
+    """Has `choose(bodies, inputs)` emit one of the node's subgraphs, which take all its inputs but the first."""
     translation, variables = call.scope.translation, call.scope.translation.variables
-    condition, inputs, branches = call.input(0), call.inputs()[1:], callees(translation.model, call.node)
-    check(condition.dtype.kind == "b", f"the condition must be bool, not {condition.dtype}")
+    branches = callees(translation.model, call.node)
     keys = variables.used_by(branches)
 
-    def body(index: int) -> flow.Body:
-        return _with_variables(call, keys, lambda emit, given: translation.run(branches[index], emit, given).outputs())
+    def body(branch: Subgraph) -> flow.Body:
+        return _with_variables(call, keys, lambda emit, given: translation.run(branch, emit, given).outputs())
 
-    results = flow.branch(call.emit, condition, [*map(variables.values.__getitem__, keys), *inputs], body(0), body(1))
+    inputs = call.inputs()[1:]
+    results = choose([*map(body, branches)], [*map(variables.values.__getitem__, keys), *inputs])
     variables.values.update(zip(keys, results))
-    return results[len(keys) :]
+    return list(results[len(keys) :])
+
+
+@operator("IF", ANY, "If")
+def _if(call: Call) -> list[Tensor]:
+    condition = call.input(0)
+    check(condition.dtype.kind == "b", f"the condition must be bool, not {condition.dtype}")
+    return _branching(call, lambda bodies, inputs: flow.branch(call.emit, condition, inputs, *bodies))
+
+
+@operator("STABLEHLO_CASE", ANY, "StablehloCase")
+def _case(call: Call) -> list[Tensor]:
+    """An index that is out of range, at either end, chooses the last branch."""
+    emit, index, count = call.emit, call.indices(0), len(call.options.branch_subgraphs)
+    check(count and index.dtype.itemsize >= 4, "it needs branches and an int32 index")
+    index = emit.add(Select(), binary(emit, "less", index, 0), emit.constant(count, index.dtype), index)
+    return _branching(call, lambda bodies, inputs: _bisecting(bodies, 0)(emit, [index, *inputs]))
+
+
+def _bisecting(bodies: list[flow.Body], first: int) -> flow.Body:
+    """A body that takes an index before its own inputs, and runs the one of `bodies` that has this number."""
+    if len(bodies) == 1:
+        return lambda emit, tensors: bodies[0](emit, tensors[1:])
+    half = len(bodies) // 2
+    halves = _bisecting(bodies[:half], first), _bisecting(bodies[half:], first + half)
+    return lambda emit, tensors: flow.branch(emit, binary(emit, "less", tensors[0], first + half), tensors, *halves)
 
 
 @operator("WHILE", ANY, "While")
@@ -156,15 +182,3 @@ def _assign_variable(call: Call) -> list[Tensor]:
     name = variables.name_of(call.input(0))
     variables.values[name] = reinterpret(call.emit, value, variables.values.get(name, value).quantization)
     return []
-
-
-@operator("RANDOM_STANDARD_NORMAL", FLOAT, "Random")
-@operator("RANDOM_UNIFORM", FLOAT, "Random")
-def _random(call: Call) -> Tensor:
-    """A seed makes the draws repeatable. They are not LiteRT's."""
-    seed = call.scope.translation.request.seed
-    if seed is None and (call.options.seed or call.options.seed2):
-        seed = call.options.seed * 2**32 + call.options.seed2
-    stream = RandomStream(seed, len(call.emit.graph.nodes))
-    shape = call.sizes(0, "the shape", 0)
-    return call.emit.add(Random("uniform" if call.name == "RANDOM_UNIFORM" else "normal", shape, call.dtype, stream))

@@ -8,7 +8,8 @@ from typing import Any
 from ulna.errors import ModelError, UnsupportedError
 from ulna.importers.tflite.call import FLOAT, REAL, Call, operator
 from ulna.importers.tflite.model import OMITTED, FileOperator
-from ulna.importers.tflite.operators.layers import SAME, VALID, bias_at, convolve_transposed, pool, weights_for
+from ulna.importers.tflite.operators.products import bias_at, convolve_transposed, weights_for
+from ulna.importers.tflite.operators.windows import SAME, VALID, pool
 from ulna.importers.tflite.storage import dtype_of, quantization_of
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check

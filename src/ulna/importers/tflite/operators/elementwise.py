@@ -8,7 +8,20 @@ import math
 import numpy as np
 
 from ulna.errors import ModelError
-from ulna.importers.tflite.call import ANY, FLOAT, INTEGER, NUMBER, PLAIN, REAL, Call, binary, operator, unary
+from ulna.importers.tflite.call import (
+    ANY,
+    FLOAT,
+    INTEGER,
+    NUMBER,
+    PLAIN,
+    REAL,
+    Call,
+    binary,
+    operator,
+    reinterpret,
+    unary,
+)
+from ulna.importers.tflite.storage import recorded_quantization
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.quantization import round_ties
@@ -75,7 +88,6 @@ _BINARY: dict[str, tuple[str, str, *tuple[str, ...]]] = {
     "STABLEHLO_MULTIPLY": (PLAIN, "multiply"),
     "STABLEHLO_SHIFT_LEFT": (INTEGER, "shift_left"),
     "SUB": (NUMBER, "subtract", "Sub"),
-    "RIGHT_SHIFT": (INTEGER, "shift_right"),
 }
 
 
@@ -96,6 +108,8 @@ def _binary(call: Call) -> Tensor:
     # LiteRT reads the scales of 8-bit and 16-bit operands only, and only for the operators that can be quantized.
     if a.dtype.itemsize > 2 or (types != ANY and "quantized" not in types):
         return call.activated(binary(call.emit, function, call.plain(0), call.plain(1)))
+    if function in ("maximum", "minimum") and not (a.quantization and b.quantization):
+        a, b = call.like_output(a, b)
     return call.activated(binary(call.emit, function, a, b, None if BINARY[function].gives_bool else call.encoding))
 
 
@@ -115,6 +129,13 @@ def _gelu(call: Call) -> Tensor:
     return _apply(call, "gelu_tanh" if call.options.approximate else "gelu")
 
 
+@operator("RIGHT_SHIFT", INTEGER)
+def _right_shift(call: Call) -> Tensor:
+    """The count is clamped to the type's width."""
+    x = call.plain(0)
+    return binary(call.emit, "shift_right", x, unary(call.emit, "clamp", call.plain(1), 0, 8 * x.dtype.itemsize - 1))
+
+
 @operator("ADD_N", NUMBER)
 def _add_n(call: Call) -> Tensor:
     first, output = call.input(0), call.encoding
@@ -124,21 +145,35 @@ def _add_n(call: Call) -> Tensor:
 @operator("SELECT", ANY)
 @operator("SELECT_V2", ANY)
 def _select(call: Call) -> Tensor:
-    condition = call.input(0)
-    a, b = (requantize(call.emit, x, call.encoding) if x.quantization else x for x in (call.input(1), call.input(2)))
+    emit, condition = call.emit, call.input(0)
+    a, b = call.like_output(call.input(1), call.input(2))
     if call.name == "SELECT" and condition.rank == 1 < a.rank:  # The condition picks whole rows.
-        condition = reshape(call.emit, condition, (*condition.shape, *[1] * (a.rank - 1)))
-    return call.emit.add(Select(), condition, a, b)
+        condition = reshape(emit, condition, (*condition.shape, *[1] * (a.rank - 1)))
+    chosen, declared = emit.add(Select(), condition, a, b), call.declared_output()
+    # Converters mix scalars with other tensors of one element here, and LiteRT then gives the declared shape.
+    is_single = chosen.type.size == 1 and {*declared.shape} <= {1} and (declared.shape or declared.has_rank)
+    return reshape(emit, chosen, declared.shape) if is_single else chosen
 
 
 @operator("CAST", ANY)
 def _cast(call: Call) -> Tensor:
-    return cast(call.emit, call.plain(0), call.dtype)
+    """A float saturates at the range of any integer type. The vocabulary's cast would wrap to a narrow one."""
+    emit, x = call.emit, call.plain(0)
+    if x.type.is_float and call.dtype.kind in "iu" and call.dtype.itemsize < 4:
+        limits, wide = np.iinfo(call.dtype), cast(emit, x, np.promote_types(x.dtype, FLOAT32))
+        x = unary(emit, "clamp", wide, float(limits.min), float(limits.max))
+    return cast(emit, x, call.dtype)
+
+
+def _as_recorded(call: Call) -> Tensor:
+    """The input with the scale that the file records, even if it is a wide constant."""
+    x = call.input(0)
+    return reinterpret(call.emit, x, x.quantization or recorded_quantization(call.declared_input(0)))
 
 
 @operator("QUANTIZE", REAL)
 def _quantize(call: Call) -> Tensor:
-    x = call.input(0)
+    x = _as_recorded(call)
     if call.encoding is None:
         raise ModelError(f"its output, {call.declared_output()}, has no scale")
     if x.type.is_float:
@@ -148,7 +183,7 @@ def _quantize(call: Call) -> Tensor:
 
 @operator("DEQUANTIZE", "float16, quantized")
 def _dequantize(call: Call) -> Tensor:
-    x = call.input(0)
+    x = _as_recorded(call)
     return cast(call.emit, x if x.type.is_float else call.emit.add(Dequantize(), x), call.dtype)
 
 
@@ -174,7 +209,7 @@ def _fake_quant(call: Call) -> Tensor:
 
 @operator("BUCKETIZE", PLAIN, "Bucketize")
 def _bucketize(call: Call) -> Tensor:
-    emit, x = call.emit, call.input(0)
+    emit, x = call.emit, call.plain(0)
     values = expand_axes(emit, x if x.type.is_float else cast(emit, x, np.float64), [-1])
     passed = binary(emit, "greater_equal", values, emit.constant(call.options.boundaries, values.dtype))
     return reduce(emit, cast(emit, passed, INT32), "sum", [-1], keep_axes=False)

@@ -34,38 +34,35 @@ def _filled(emit: Emitter, shape: Shape, value: float, dtype: np.dtype) -> Tenso
     return broadcast(emit, emit.constant(value, dtype), shape)
 
 
-def _indices(call: Call, position: int) -> Tensor:
-    indices = call.plain(position)
-    check(indices.dtype.kind == "i", "indices must be signed integers")
-    return indices
-
-
-def _positions(emit: Emitter, count: Size, dtype: np.dtype, axes_after: int = 0) -> Tensor:
+def positions(emit: Emitter, count: Size, dtype: np.dtype, axes_after: int = 0) -> Tensor:
     """0, 1, 2 and so on, shaped to broadcast along the axis that has `axes_after` others behind it."""
     return reshape(emit, emit.add(Iota(count, dtype)), (count, *[1] * axes_after))
 
 
 @operator("GATHER", ANY, "Gather")
 def _gather(call: Call) -> Tensor:
-    emit, x, indices = call.emit, call.input(0), _indices(call, 1)
+    emit, x, indices = call.emit, call.input(0), call.indices(1)
     axis, batch_axes = check_axis(call.options.axis, x.rank), call.options.batch_dims
-    if indices.value is not None and not indices.rank and indices.value >= 0 == batch_axes:
+    if x.quantization and x.quantization.axis not in (None, axis):  # Every element keeps its scale.
+        x = call.plain(0)
+    if not batch_axes and not indices.rank and indices.value is not None and indices.value >= 0:
         return squeeze_axes(emit, slice_axis(emit, x, axis, int(indices.value), 1), [axis])
     return emit.add(Gather(axis, batch_axes + indices.rank * (batch_axes < 0)), x, indices)
 
 
 @operator("GATHER_ND", ANY)
 def _gather_nd(call: Call) -> Tensor:
-    return call.emit.add(GatherND(), call.input(0), _indices(call, 1))
+    return call.emit.add(GatherND(), call.input(0), call.indices(1))
 
 
 @operator("EMBEDDING_LOOKUP", "any, dynamic range")
 def _embedding_lookup(call: Call) -> Tensor:
     """A quantized table stays quantized, and only the rows that are looked up become floats."""
-    emit, ids, table = call.emit, _indices(call, 0), call.input(1)
+    emit, ids, table = call.emit, call.indices(0), call.input(1)
     quantization = table.quantization
     if quantization is None or call.dtype.kind != "f":
-        return emit.add(Gather(0), table, ids)
+        rows = emit.add(Gather(0), table, ids)
+        return cast(emit, rows, call.dtype) if rows.type.is_float else rows
     rows = emit.add(Gather(0), call.plain(1), ids)
     if table.dtype == np.uint8 and not zero_points_of(quantization).any():  # Old files store signed values so.
         rows = cast(emit, rows, np.int8)
@@ -86,14 +83,12 @@ def _embedding_lookup(call: Call) -> Tensor:
 def _scatter_nd(call: Call) -> Tensor:
     updates = call.plain(1)
     zeros = _filled(call.emit, call.sizes(2, "the shape", 0), 0, updates.dtype)
-    return call.emit.add(
-        ScatterND("maximum" if updates.dtype.kind == "b" else "add"), zeros, _indices(call, 0), updates
-    )
+    return call.emit.add(ScatterND("maximum" if updates.dtype.kind == "b" else "add"), zeros, call.indices(0), updates)
 
 
 @operator("SPARSE_TO_DENSE", ANY)
 def _sparse_to_dense(call: Call) -> Tensor:
-    emit, indices = call.emit, _indices(call, 0)
+    emit, indices = call.emit, call.indices(0)
     indices = indices if indices.rank == 2 else reshape(emit, indices, (-1, 1))
     dense = broadcast(emit, reshape(emit, call.plain(3), ()), call.sizes(1, "the shape", 0))
     return emit.add(ScatterND(), dense, indices, broadcast(emit, call.plain(2), indices.shape[:1]))
@@ -102,20 +97,21 @@ def _sparse_to_dense(call: Call) -> Tensor:
 @operator("DYNAMIC_UPDATE_SLICE", ANY)
 def _dynamic_update_slice(call: Call) -> Tensor:
     x = call.input(0)
-    return call.emit.add(UpdateSlice(), x, reinterpret(call.emit, call.input(1), x.quantization), _indices(call, 2))
+    return call.emit.add(UpdateSlice(), x, reinterpret(call.emit, call.input(1), x.quantization), call.indices(2))
 
 
 @operator("SEGMENT_SUM", PLAIN)
 def _segment_sum(call: Call) -> Tensor:
-    emit, x, ids = call.emit, call.plain(0), _indices(call, 1)
-    count = emit.sizes_of(reduce(emit, ids, "max", range(ids.rank), False), "the last segment", 0)[0] + 1
+    emit, x, ids = call.emit, call.plain(0), call.indices(1)
+    last = binary(emit, "maximum", reduce(emit, ids, "max", range(ids.rank), False), -1)  # There may be none.
+    count = emit.sizes_of(last, "the last segment", -1)[0] + 1
     zeros = _filled(emit, (count, *x.shape[1:]), 0, x.dtype)
     return emit.add(ScatterND("add"), zeros, expand_axes(emit, ids, [-1]), x)
 
 
 def _unsorted_segments(call: Call) -> Tensor:
     """Elements with a negative segment are dropped, by way of an extra first row."""
-    emit, x, ids, count = call.emit, call.plain(0), _indices(call, 1), call.size(2, "the number of segments")
+    emit, x, ids, count = call.emit, call.plain(0), call.indices(1), call.size(2, "the number of segments")
     check(x.dtype.kind in "fi", f"segments of {x.dtype} cannot be combined")
     combine, limits = _SEGMENT_REDUCTIONS[call.name], np.finfo(x.dtype) if x.type.is_float else np.iinfo(x.dtype)
     identity = {"add": 0, "multiply": 1, "maximum": limits.min, "minimum": limits.max}[combine]
@@ -130,34 +126,41 @@ for _name in _SEGMENT_REDUCTIONS:
 
 @operator("ONE_HOT", ANY, "OneHot")
 def _one_hot(call: Call) -> Tensor:
-    emit, indices = call.emit, _indices(call, 0)
+    emit, indices = call.emit, call.indices(0)
     axis = check_axis(call.options.axis, indices.rank + 1)
-    classes = _positions(emit, call.size(1, "the depth"), indices.dtype, indices.rank - axis)
+    classes = positions(emit, call.size(1, "the depth"), indices.dtype, indices.rank - axis)
     is_hot = binary(emit, "equal", expand_axes(emit, indices, [axis]), classes)
     return emit.add(Select(), is_hot, reshape(emit, call.plain(2), ()), reshape(emit, call.plain(3), ()))
 
 
-@operator("MATRIX_DIAG", ANY)
-@operator("MATRIX_SET_DIAG", ANY)
-def _matrix_diagonal(call: Call) -> Tensor:
-    emit, is_new = call.emit, call.name == "MATRIX_DIAG"
-    diagonal = call.plain(0 if is_new else 1)
+def diagonal_matrix(emit: Emitter, diagonal: Tensor, rest: Tensor | None = None) -> Tensor:
+    """Matrices that are `rest` off their diagonal, or else square and zero there."""
     check(diagonal.rank, "the diagonal cannot be a scalar")
-    rest = _filled(emit, (diagonal.shape[-1],) * 2, 0, diagonal.dtype) if is_new else call.plain(0)
+    rest = rest or _filled(emit, (diagonal.shape[-1],) * 2, 0, diagonal.dtype)
     check(rest.rank >= 2, f"{rest.type} is not a matrix")
     rows, columns = rest.shape[-2:]
     diagonal = pad(emit, diagonal, [*[(0, 0)] * (diagonal.rank - 1), (0, rows - diagonal.shape[-1])])
-    on_diagonal = binary(emit, "equal", _positions(emit, rows, INT32, 1), _positions(emit, columns, INT32))
+    on_diagonal = binary(emit, "equal", positions(emit, rows, INT32, 1), positions(emit, columns, INT32))
     return emit.add(Select(), on_diagonal, expand_axes(emit, diagonal, [-1]), rest)
+
+
+@operator("MATRIX_DIAG", ANY)
+def _matrix_diag(call: Call) -> Tensor:
+    return diagonal_matrix(call.emit, call.plain(0))
+
+
+@operator("MATRIX_SET_DIAG", ANY)
+def _matrix_set_diag(call: Call) -> Tensor:
+    return diagonal_matrix(call.emit, call.plain(1), call.plain(0))
 
 
 @operator("REVERSE_SEQUENCE", ANY, "ReverseSequence")
 def _reverse_sequence(call: Call) -> Tensor:
-    emit, x, lengths = call.emit, call.input(0), _indices(call, 1)
+    emit, x, lengths = call.emit, call.input(0), call.indices(1)
     time, batch = check_axis(call.options.seq_dim, x.rank), check_axis(call.options.batch_dim, x.rank)
     check(time != batch, "the sequence and the batch cannot share an axis")
     lengths = reshape(emit, lengths, (x.shape[batch], *[1] * (x.rank - 1 - batch)))
-    steps = _positions(emit, x.shape[time], lengths.dtype, x.rank - 1 - time)
+    steps = positions(emit, x.shape[time], lengths.dtype, x.rank - 1 - time)
     mirrored = binary(emit, "subtract", binary(emit, "subtract", lengths, 1), steps)
     sources = emit.add(Select(), binary(emit, "less", steps, lengths), mirrored, steps)
     return emit.add(GatherElements(time), x, broadcast(emit, sources, x.shape))
@@ -172,7 +175,7 @@ def _where(call: Call) -> Tensor:
 def _unique(call: Call) -> list[Tensor]:
     """The distinct values in order of appearance, and each element's place among them. It compares all pairs."""
     emit, x = call.emit, reinterpret(call.emit, call.input(0, rank=1))
-    own = _positions(emit, x.shape[0], INT32)
+    own = positions(emit, x.shape[0], INT32)
     is_self = binary(emit, "equal", expand_axes(emit, own, [1]), own)  # NaN equals nothing else.
     matches = binary(emit, "or", binary(emit, "equal", expand_axes(emit, x, [1]), x), is_self)
     first = reshape(emit, emit.add(ArgReduce("max", 1, INT32), matches), x.shape)

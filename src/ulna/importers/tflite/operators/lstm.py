@@ -13,17 +13,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from ulna.errors import ModelError, UnsupportedError
-from ulna.importers.tflite.call import Call, activate, binary, operator, reinterpret, unary
-from ulna.importers.tflite.model import OMITTED
-from ulna.importers.tflite.operators.layers import WEIGHTED, bias_at, weights_for
-from ulna.importers.tflite.operators.recurrent import (
+from ulna.importers.tflite.call import (
     FLOAT_WEIGHTED,
-    as_output,
-    both_directions,
-    read_state,
-    sequence_at,
-    write_state,
+    TANH,
+    WEIGHTED,
+    Call,
+    activate,
+    binary,
+    operator,
+    reinterpret,
+    unary,
 )
+from ulna.importers.tflite.model import OMITTED
+from ulna.importers.tflite.operators.indexing import diagonal_matrix
+from ulna.importers.tflite.operators.products import bias_at, weights_for
+from ulna.importers.tflite.operators.recurrent import as_output, both_directions, read_state, sequence_at, write_state
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.quantization import Encoding, Quantization, scales_of, zero_points_of
@@ -36,7 +40,6 @@ from ulna.ops.products import FullyConnected
 from ulna.ops.reduction import Normalize
 
 INPUT, FORGET, CELL, OUTPUT = range(4)  # the gates, in the order of the node's inputs
-_TANH = 4
 _GATE_SCALE, _UNIT_SCALE, _NORMAL_SCALE = 2.0**-12, 2.0**-15, 2.0**-10
 
 
@@ -64,6 +67,10 @@ class _Layer:
         self.biases = {gate: reinterpret(call.emit, self._vector(first + 11 + gate)) for gate in self.gates}
         is_normalized = at.norms is not None and call.optional(at.norms + FORGET)
         self.norms = {gate: self._vector((at.norms or 0) + gate) for gate in self.gates} if is_normalized else {}
+        # A step that is emitted as a loop's body can read these only if they are constants.
+        in_step = [*self.peepholes.values(), *self.norms.values(), *(self.biases[gate] for gate in self.norms)]
+        if any(vector.value is None for vector in in_step):
+            raise UnsupportedError("peepholes, and the weights and biases of a normalization, must be constants")
         self.projection = []
         if call.optional(first + 15):
             self.projection = [weights_for(call, x, first + 15, rank=2), *bias_at(call, first + 16)]
@@ -73,10 +80,14 @@ class _Layer:
         """One value for each unit, as floats if the layer computes in them."""
         vector = weights_for(self.call, self.inputs[0], position, rank=1)
         require_equal(vector.shape[0], self.units, f"the length of its input {position} and the number of units")
-        if vector.value is None:
-            raise UnsupportedError("biases, peepholes and normalization weights must be constants")
         is_widened = vector.quantization and self.inputs[0].type.is_float
         return self.call.emit.add(Dequantize(), vector) if is_widened else vector
+
+    def _matrix(self, x: Tensor, position: int) -> Tensor:
+        """A gate's weights. A vector stands for the diagonal of a matrix, in a layer whose units are independent."""
+        if self.call.input(position).rank != 1 or not x.type.is_float:
+            return weights_for(self.call, x, position, rank=2)
+        return diagonal_matrix(self.call.emit, self._vector(position))
 
     def _encoding(self, scale: float, dtype: type = np.int16) -> Encoding | None:
         is_float = self.inputs[0].type.is_float
@@ -98,7 +109,7 @@ class _Layer:
     def _products(self, x: Tensor, first: int, with_bias: bool = False) -> list[tuple[FullyConnected, list[Tensor]]]:
         """The products that give the gates from `x`: one, unless each gate has a scale of its own."""
         emit = self.call.emit
-        weights = {gate: weights_for(self.call, x, first + gate, rank=2) for gate in self.gates}
+        weights = {gate: self._matrix(x, first + gate) for gate in self.gates}
         for matrix in weights.values():
             require_equal(matrix.shape[0], self.units, "the gates' numbers of units")
         if self.norms and x.quantization:
@@ -133,7 +144,7 @@ class _Layer:
         sums = sums if count > 1 else split(emit, sums[0], 1, [self.units] * len(self.gates))
         totals = dict(zip(self.gates, sums))
         unit, stored = self._encoding(_UNIT_SCALE), memory.type.encoding(self.call.rounding)
-        activation = _TANH if unit else options.activation
+        activation = TANH if unit else options.activation
 
         def opening(gate: int, cell: Tensor) -> Tensor:
             return unary(emit, "logistic", self._prepared(emit, gate, totals[gate], cell), output=unit)
@@ -144,9 +155,11 @@ class _Layer:
         kept, added = binary(emit, "multiply", keep, memory, stored), binary(emit, "multiply", admit, candidate, stored)
         memory = _clip(emit, binary(emit, "add", kept, added, stored), options.cell_clip, stored)
         shown = activate(emit, memory, activation, unit)
-        result = binary(emit, "multiply", opening(OUTPUT, memory), shown, self._intermediate(4))
+        output = hidden.type.encoding(self.call.rounding)
+        # The 16-bit form goes straight to the state's scale, whatever its intermediate tensors record.
+        unprojected = output if hidden.dtype == np.int16 and not projection else self._intermediate(4)
+        result = binary(emit, "multiply", opening(OUTPUT, memory), shown, unprojected)
         if projection:
-            output = hidden.type.encoding(self.call.rounding)
             result = _clip(emit, emit.add(FullyConnected(output), result, *projection), options.projection_clip, output)
         result = reinterpret(emit, result, hidden.quantization)
         return [result, memory, result]

@@ -1,21 +1,18 @@
-"""Operators that rearrange elements, or make tensors from shapes."""
+"""Operators that rearrange elements."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from ulna.importers.tflite.call import ANY, INTEGER, NUMBER, PLAIN, Call, binary, operator, unary
+from ulna.importers.tflite.call import ANY, Call, operator
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check, check_axis
-from ulna.ir.quantization import zero_points_of
 from ulna.ir.sizes import Dim, Shape, Size, bounds, ceil_div, larger, product, require_equal, smaller
-from ulna.ir.types import INT64
+from ulna.ir.types import INT32
 from ulna.ops import blocks, compose
-from ulna.ops.elementwise import Select, broadcast_shapes
+from ulna.ops.elementwise import Select
+from ulna.ops.emitter import Emitter
 from ulna.ops.movement import Pad
-from ulna.ops.shapes import Iota
 
 
 def _is_negative(size: Size) -> Size:
@@ -28,17 +25,16 @@ def _pairs(sizes: Shape) -> list[tuple[Size, Size]]:
     return list(zip(sizes[::2], sizes[1::2]))
 
 
-def _as_output(call: Call, tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [compose.requantize(call.emit, x, call.encoding) if x.quantization else x for x in tensors]
-
-
 @operator("RESHAPE", ANY, "Reshape")
 def _reshape(call: Call) -> Tensor:
     x, shape = call.input(0), call.options.new_shape
-    if call.has(1) and (call.input(1).rank == 1 or not shape):
+    if call.has(1) and (not shape or (call.input(1).rank, call.input(1).dtype) == (1, INT32)):
         shape = call.sizes(1, "the new shape", -1)
     elif shape == (0,):  # How old converters wrote a scalar's shape.
         shape = ()
+    if 0 in shape and -1 in shape:  # The empty axes on both sides are left out of the count.
+        given, wanted = (product(size for size in sizes if size not in (0, -1)) for sizes in (x.shape, shape))
+        shape = [given // wanted if size == -1 else size for size in shape]
     if any(isinstance(size, Dim) and bounds(size)[0] < 0 for size in shape):
         rest = x.type.size // larger(product(larger(size, -size) for size in shape), 1)
         shape = [larger(size, _is_negative(size) * rest) for size in shape]
@@ -69,7 +65,7 @@ def _reverse(call: Call) -> Tensor:
 
 @operator("CONCATENATION", ANY, "Concatenation")
 def _concatenation(call: Call) -> Tensor:
-    inputs = _as_output(call, call.inputs())
+    inputs = call.like_output(*call.inputs())
     if inputs and not inputs[0].rank:
         return call.activated(compose.stack(call.emit, inputs, 0))
     return call.activated(compose.concat(call.emit, inputs, call.options.axis))
@@ -77,7 +73,7 @@ def _concatenation(call: Call) -> Tensor:
 
 @operator("PACK", ANY, "Pack")
 def _pack(call: Call) -> Tensor:
-    return compose.stack(call.emit, _as_output(call, call.inputs()), call.options.axis)
+    return compose.stack(call.emit, call.like_output(*call.inputs()), call.options.axis)
 
 
 @operator("UNPACK", ANY, "Unpack")
@@ -151,19 +147,25 @@ def _strided_slice(call: Call) -> Tensor:
     return compose.reshape(call.emit, compose.view(call.emit, x, starts, sizes, steps), [*shape, *x.shape[axis:]])
 
 
-@operator("PAD", ANY)
-@operator("PADV2", ANY)
-def _pad(call: Call) -> Tensor:
-    emit, x = call.emit, call.input(0)
-    widths = _pairs(call.sizes(1, "the padding", 0, count=2 * x.rank))
-    if not call.has(2):
-        return compose.pad(emit, x, widths)
-    x, fill = _as_output(call, [x, compose.reshape(emit, call.input(2), ())])
+def pad_with(emit: Emitter, x: Tensor, widths: Sequence[tuple[Size, Size]], fill: Tensor) -> Tensor:
+    """Pads with a tensor of one element, which may be computed."""
+    fill = compose.reshape(emit, fill, ())
     check(fill.dtype == x.dtype, f"{x.type} cannot be padded with {fill.dtype}")
     if fill.value is not None:
         return compose.pad(emit, x, widths, fill.value.item())
     inside = compose.pad(emit, compose.broadcast(emit, emit.constant(True), x.shape), widths)
     return emit.add(Select(), inside, compose.pad(emit, x, widths), fill)
+
+
+@operator("PAD", ANY)
+@operator("PADV2", ANY)
+def _pad(call: Call) -> Tensor:
+    x = call.input(0)
+    widths = _pairs(call.sizes(1, "the padding", 0, count=2 * x.rank))
+    if not call.has(2):
+        return compose.pad(call.emit, x, widths)
+    x, fill = call.like_output(x, call.input(2))
+    return pad_with(call.emit, x, widths, fill)
 
 
 @operator("MIRROR_PAD", ANY, "MirrorPad")
@@ -199,53 +201,3 @@ def _depth_to_space(call: Call) -> Tensor:
 @operator("SPACE_TO_DEPTH", ANY, "SpaceToDepth")
 def _space_to_depth(call: Call) -> Tensor:
     return blocks.space_to_depth(call.emit, call.input(0), [call.options.block_size] * 2)
-
-
-def _size_values(call: Call, sizes: Shape, shape: tuple[int, ...] | None = None) -> Tensor:
-    check(call.dtype in (np.int32, np.int64), f"sizes are int32 or int64, not {call.dtype}")
-    return call.emit.size_values(sizes, call.dtype, shape)
-
-
-@operator("SHAPE", ANY)
-def _shape(call: Call) -> Tensor:
-    return _size_values(call, call.input(0).shape)
-
-
-@operator("RANK", ANY)
-def _rank(call: Call) -> Tensor:
-    return _size_values(call, (call.input(0).rank,), ())
-
-
-@operator("BROADCAST_ARGS", INTEGER)
-def _broadcast_args(call: Call) -> Tensor:
-    return _size_values(call, broadcast_shapes(call.sizes(0, "a shape", 0), call.sizes(1, "a shape", 0)))
-
-
-@operator("FILL", ANY)
-def _fill(call: Call) -> Tensor:
-    return compose.broadcast(call.emit, compose.reshape(call.emit, call.input(1), ()), call.sizes(0, "the shape", 0))
-
-
-@operator("ZEROS_LIKE", NUMBER)
-def _zeros_like(call: Call) -> Tensor:
-    zero = zero_points_of(call.encoding.quantization if call.encoding else None)
-    return compose.broadcast(call.emit, call.emit.constant(zero, call.dtype), call.input(0).shape)
-
-
-@operator("RANGE", PLAIN)
-def _range(call: Call) -> Tensor:
-    emit = call.emit
-    start, limit, delta = (compose.reshape(emit, call.plain(position), ()) for position in range(3))
-    if start.dtype.kind == "i" and delta.value is not None:
-        step = call.integer(2, "the step")
-        check(step, "its step is 0")
-        first, last = call.sizes(0, "the start")[0], call.sizes(1, "the limit")[0]
-        count = larger(ceil_div(last - first if step > 0 else first - last, abs(step)), 0)
-    else:
-        span, stride = (
-            compose.cast(emit, x, x.dtype if x.type.is_float else np.float64)
-            for x in (binary(emit, "subtract", limit, start), delta)
-        )
-        steps = unary(emit, "ceil", binary(emit, "divide", span, stride))
-        count = larger(emit.sizes_of(compose.cast(emit, steps, INT64), "the range's length")[0], 0)
-    return binary(emit, "add", binary(emit, "multiply", emit.add(Iota(count, start.dtype)), delta), start)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ulna.importers.tflite.call import Call, activate, binary, operator
-from ulna.importers.tflite.operators.layers import WEIGHTED, bias_at, weights_for
+from ulna.importers.tflite.call import FLOAT_WEIGHTED, WEIGHTED, Call, activate, binary, operator
+from ulna.importers.tflite.operators.products import bias_at, weights_for
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.sizes import Shape, require_equal
@@ -14,8 +14,6 @@ from ulna.ops.compose import concat, expand_axes, move_axis, reshape, slice_axis
 from ulna.ops.emitter import Emitter
 from ulna.ops.products import Conv, FullyConnected
 from ulna.ops.window import Window
-
-FLOAT_WEIGHTED = "float, dynamic range"
 
 
 def read_state(call: Call, position: int, shape: Shape) -> Tensor:
