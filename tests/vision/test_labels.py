@@ -27,15 +27,36 @@ def labels_by_class(count, labels):
         "0  cat\n1  hot dog\n2  crème\n",
         "\ufeff0:cat\n\n2: crème\n1 : hot dog\n",
         "0,cat\n1\thot dog\n2;crème\n",
+        '"0","cat"\n"1","hot dog"\n"2","crème"\n',
+        'id,name,\n0,cat,\n1,"hot dog",\n2,crème,\n,,\n',
+        '"cat",\n"hot dog",\n"crème"\n',
     ],
 )
 def test_each_spelling_gives_the_same_labels(tmp_path, text):
     assert read(tmp_path, text) == NAMES
 
 
-@pytest.mark.parametrize("names", [["0", "1", "2"], ["20 km/h", "50 km/h"], ["1 euro", "1 cent"], ["a", "", "b"]])
+@pytest.mark.parametrize(
+    "names", [["0", "1", "2"], ["20 km/h", "50 km/h"], ["1 euro", "1 cent"], ["a", "", "b"], ["id, ego", ",", '"', ";"]]
+)
 def test_numbers_and_gaps_can_be_labels(tmp_path, names):
     assert read(tmp_path, "\n".join(names)) == names
+
+
+def test_a_quoted_name_keeps_its_commas_and_quotes(tmp_path):
+    assert read(tmp_path, '0,"tench, Tinca"\n1,"5"" disk"\n2,[UNK]\n') == ["tench, Tinca", '5" disk', "[UNK]"]
+
+
+@pytest.mark.parametrize("text", ['["cat",\n"dog"]', '{\n "0": "cat",\n "1": "dog"\n}', "{0: 'cat',\n 1: 'dog'}"])
+def test_a_list_or_a_dict_in_a_file_is_not_taken_for_lines(tmp_path, text):
+    with pytest.raises(InputError, match="one name on each line"):
+        read(tmp_path, text)
+
+
+def test_a_dict_names_classes_by_number():
+    assert labels_by_class(3, {2: "crème", 0: "cat"}) == ["cat", "class 1", "crème"]
+    with pytest.raises(InputError, match="as an int"):
+        labels_by_class(2, {"cat": 0, "dog": 1})
 
 
 def test_skipped_indices_keep_later_labels_in_place(tmp_path):

@@ -33,6 +33,18 @@ def test_grey_keeps_its_brightness_at_any_depth(tmp_path, dtype, name):
     assert np.array_equal(reopened(Image.fromarray(stored), tmp_path / name), PIXELS[..., [0, 0, 0]])
 
 
+@pytest.mark.parametrize("dtype", ["f4", "i4"])
+def test_pixels_with_no_set_range_are_refused(tmp_path, dtype):
+    with pytest.raises(InputError, match="8 or 16 bits"):
+        reopened(Image.fromarray(PIXELS[..., 0].astype(dtype)), tmp_path / "a.tif")
+
+
+def test_bytes_are_a_picture_and_other_types_are_named():
+    assert vision.open_picture(SCENE.read_bytes()) == vision.open_picture(SCENE)
+    with pytest.raises(InputError, match="not NoneType"):
+        vision.open_picture(None)
+
+
 def test_exif_rotation_is_applied(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6

@@ -81,3 +81,9 @@ def test_free_sizes_follow_the_picture(shape, own, size, expected):
 def test_options_that_do_not_fit_are_refused(model, options, message):
     with pytest.raises(InputError, match=message):
         prepared(model, **options)
+
+
+@pytest.mark.parametrize("size", [320, (32.5, 32), (1, 2, 3)])
+def test_a_size_is_two_whole_numbers(size):
+    with pytest.raises(InputError, match="width, height"):
+        vision.prepare(stand_in((1, "h", "w", 3)), np.zeros((4, 4, 3), np.uint8), size=size)

@@ -83,6 +83,20 @@ def test_a_box_is_drawn_on_its_edges_only():
     assert not drawn[50:85, 55:145].any() and not drawn[92:].any() and not WIDE.any()
 
 
+def test_a_detection_may_be_made_from_raw_arrays():
+    def drawn(index, box):
+        return vision.draw_detections(WIDE, [vision.Detection(index, "cat", 0.9, box)])
+
+    assert drawn(np.float32(1), np.float32([50, 40, 150, 90])) == drawn(1, (50, 40, 150, 90))
+    with pytest.raises(InputError, match="left, top, right, bottom"):
+        drawn(1, (50, 40, 20, 20))
+
+
+def test_a_path_in_place_of_a_model_gets_the_missing_step():
+    with pytest.raises(InputError, match=r"ulna\.load\('ssd\.tflite'\)"):
+        vision.detect("ssd.tflite", WIDE)
+
+
 def test_an_overlay_leaves_the_background_alone():
     drawn = np.asarray(vision.draw_segmentation(WIDE, vision.segment(stand_in(SQUARE_INPUT, outputs=[SCORES]), WIDE)))
     assert drawn[:, 100:].any(axis=2).all() and not drawn[30:, :100].any()

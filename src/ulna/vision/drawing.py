@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
+from ulna.errors import InputError
 from ulna.vision.labels import is_background
 from ulna.vision.pictures import PictureLike, open_picture
 from ulna.vision.results import Detection, Segmentation
@@ -37,9 +39,9 @@ def draw_detections(picture: PictureLike, detections: Iterable[Detection]) -> Im
     canvas = _Canvas(picture)
     best_first = sorted(detections, key=lambda found: -found.score)
     for found in reversed(best_first):
-        canvas.draw.rectangle(found.box, outline=_colour(found.index), width=canvas.stroke)
+        canvas.draw.rectangle(_corners(found), outline=_colour(found.index), width=canvas.stroke)
     for found in best_first:
-        canvas.caption(f"{_shortened(found.label)} {found.score:.0%}", *found.box[:2], _colour(found.index))
+        canvas.caption(f"{_shortened(found.label)} {found.score:.0%}", *_corners(found)[:2], _colour(found.index))
     return canvas.picture
 
 
@@ -57,12 +59,21 @@ def draw_segmentation(picture: PictureLike, segmentation: Segmentation) -> Image
     margin = 3 * canvas.stroke
     for index, label in shown.items():
         share = segmentation.shares[index]
-        canvas.caption(f"{_shortened(label)} {share:.{int(share < 0.01)}%}", margin, margin, _colour(index))
+        text = f"{_shortened(label)}: {share:.{int(share < 0.01)}%} of the picture"
+        canvas.caption(text, margin, margin, _colour(index))
     return canvas.picture
 
 
+def _corners(found: Detection) -> _Box:
+    """Users make detections from a model's raw arrays, so a box may be any four numbers."""
+    left, top, right, bottom = map(float, found.box)
+    if not (-math.inf < left <= right < math.inf and -math.inf < top <= bottom < math.inf):
+        raise InputError(f"a box is (left, top, right, bottom) in pixels, not {(left, top, right, bottom)}")
+    return left, top, right, bottom
+
+
 def _colour(index: int) -> _Colour:
-    return _PALETTE[index % len(_PALETTE)]
+    return _PALETTE[int(index) % len(_PALETTE)]
 
 
 def _shortened(label: str) -> str:

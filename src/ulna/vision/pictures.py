@@ -1,5 +1,6 @@
 """Opens any picture as upright 8-bit RGB."""
 
+import io
 import os
 from typing import IO, TypeAlias
 
@@ -9,14 +10,14 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ulna.errors import InputError
 
-PictureLike: TypeAlias = str | os.PathLike[str] | IO[bytes] | Image.Image | NDArray[np.uint8]
+PictureLike: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | NDArray[np.uint8]
 
 
 def open_picture(picture: PictureLike) -> Image.Image:
     """A new RGB picture, as a viewer would show it: turned by its EXIF tag, and on white where it is transparent.
 
     Args:
-        picture: A path, a binary file, a Pillow image, or a uint8 array of shape [height, width(, channels)].
+        picture: A path, a file's bytes, a binary file, a Pillow image, or a uint8 array [height, width(, channels)].
 
     Raises:
         InputError: It is missing, damaged, or not a picture.
@@ -24,6 +25,12 @@ def open_picture(picture: PictureLike) -> Image.Image:
     name = picture if isinstance(picture, str | os.PathLike) else getattr(picture, "name", "the picture")
     if isinstance(picture, np.ndarray):
         picture = _from_array(picture)
+    elif isinstance(picture, bytes | bytearray):
+        picture = io.BytesIO(picture)
+    elif not (isinstance(picture, str | os.PathLike | Image.Image) or hasattr(picture, "read")):
+        raise InputError(
+            f"a picture is a path, bytes, a file, a Pillow image or an array, not {type(picture).__name__}"
+        )
     try:
         if isinstance(picture, Image.Image):
             return _as_shown(picture)
@@ -45,7 +52,10 @@ def _from_array(pixels: NDArray) -> Image.Image:
 def _as_shown(picture: Image.Image) -> Image.Image:
     if not picture.width or not picture.height:
         raise ValueError("it has no pixels")
+    is_tiff = picture.format == "TIFF"  # Other formats' 16 bits may come as Pillow's 32-bit mode.
     picture = ImageOps.exif_transpose(picture)
+    if picture.mode == "F" or (picture.mode == "I" and is_tiff):
+        raise ValueError("its pixels have no set range; save it with unsigned pixels of 8 or 16 bits")
     if picture.mode.startswith("I"):
         # Pillow's own conversion clips 16-bit grey at 255, which leaves it nearly all white.
         picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -75,6 +76,9 @@ def prepare(
         bgr: Puts blue first, as models trained with OpenCV expect.
         size: (width, height) where the model leaves them free. The default is near the picture's own.
         input: Which input the picture is for, if the model has several.
+
+    Raises:
+        InputError: The picture cannot be read, the input is not a picture, or an option does not fit it.
     """
     info = _chosen_input(model, input)
     axes = layout_of(info.shape)
@@ -118,6 +122,8 @@ def example_shape(info: TensorInfo) -> tuple[int, ...]:
 
 
 def _chosen_input(model: Model, name: str | None) -> TensorInfo:
+    if isinstance(model, str | os.PathLike):
+        raise InputError(f"the model must be loaded first, with ulna.load({os.fspath(model)!r})")
     matches = [info for info in model.inputs if name in (None, info.name)]
     if len(matches) != 1:
         raise InputError(f"input must be one of the model's inputs {[i.name for i in model.inputs]}, not {name!r}")
@@ -127,6 +133,8 @@ def _chosen_input(model: Model, name: str | None) -> TensorInfo:
 def _target_size(declared: dict[str, int], own: tuple[int, int], asked: tuple[int, int] | None) -> tuple[int, int]:
     width, height = declared.get("W"), declared.get("H")
     if asked is not None:
+        if np.shape(asked) != (2,) or np.asarray(asked).dtype.kind not in "iu":
+            raise InputError(f"size must be (width, height) in whole pixels, not {asked!r}")
         if min(asked) < 1 or tuple(asked) != (width or asked[0], height or asked[1]):
             takes = f"{width or 'any width'} by {height or 'any height'}"
             raise InputError(f"the size {asked[0]}x{asked[1]} was given, but the model takes {takes}")
@@ -164,7 +172,8 @@ def _normalization(
             raise InputError(f"input {info.name!r} is {info} with no scale, so it takes no mean or std")
         given = _checked(0 if mean is None else mean, 1 if std is None else std, channels, "as given")
         if given.std.max() < 1:
-            raise InputError(f"mean and std count in pixels from 0 to 255, so multiply {mean} and {std} by 255")
+            scaled = f"mean {_numbers(255 * given.mean)} and std {_numbers(255 * given.std)}"
+            raise InputError(f"mean and std count in pixels from 0 to 255, so multiply them by 255: {scaled}")
         return given
     if is_plain_integer or info.dtype == np.uint8:
         return None
@@ -212,5 +221,8 @@ def _numbers(values: NDArray) -> str:
 
 def _arrange(values: NDArray, axes: str, batch: int) -> NDArray:
     """From HWC to the input's axes. A fixed batch is filled with copies."""
-    values = values[..., 0] if "C" not in axes else values.transpose(2, 0, 1) if axes.endswith("CHW") else values
+    if "C" not in axes:
+        values = values[..., 0]
+    elif axes.endswith("CHW"):
+        values = values.transpose(2, 0, 1)
     return np.repeat(values[None], batch, axis=0) if "N" in axes else np.ascontiguousarray(values)

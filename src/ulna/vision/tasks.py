@@ -16,7 +16,7 @@ from ulna.vision.results import Category, Detection, Segmentation
 
 _T = TypeVar("_T")
 
-EXPECTED_OUTPUTS = {
+_EXPECTED_OUTPUTS = {
     "classify": "one row of class scores",
     "detect": "boxes [1, n, 4], classes [1, n], scores [1, n] and a count [1]",
     "segment": "classes or scores on a grid with the input's proportions",
@@ -31,7 +31,7 @@ def classify(
     Args:
         model: A model whose output is one score for each class.
         picture: Whatever `open_picture` takes or, to choose the preprocessing, what `prepare` returns.
-        labels: A label file's path, or the names. The default is the labels packed in the model.
+        labels: A label file's path, a list of names, or a dict of them by number. The default is the model's own.
         top: How many classes to return.
     """
     if top < 1:
@@ -72,5 +72,5 @@ def _run(model: Model, picture: PictureLike | Prepared) -> tuple[Prepared, list[
 def required(result: _T | None, model: Model, task: str) -> _T:
     if result is None:
         outputs = ", ".join(map(str, model.outputs))
-        raise InputError(f"to {task}, a model must give {EXPECTED_OUTPUTS[task]}, but this one gives {outputs}")
+        raise InputError(f"to {task}, a model must give {_EXPECTED_OUTPUTS[task]}, but this one gives {outputs}")
     return result
