@@ -115,3 +115,14 @@ def test_the_steps_of_an_unrolled_loop_share_boxes(tmp_path):
     imported = (tmp_path / "graph.dot").read_text().partition("cluster_1")[0]
     assert re.findall(r'\[label="([\w ]+)', imported) == ["input", "sin x12", "cos x12", "output"]
     assert re.findall(r"(\d) -> n0_(\d)", imported) == [("0", "1"), ("1", "2"), ("2", "3")]
+
+
+def test_a_step_whose_shape_changes_every_turn_shares_a_box_too(tmp_path):
+    graph = """g (float[2] x) => (float[k] y) <int64 n = {12}, bool go = {1}> { y = Loop(n, go, x)
+        <body = b (int64 i, bool c, float[p] v) => (bool d, float[q] w) {
+            d = Identity(c) w = Concat<axis=0>(v, x) }> }"""
+    model = tmp_path / "model.onnx"
+    model.write_bytes(parser.parse_model(f'<ir_version: 9, opset_import: ["" : 19]> {graph}').SerializeToString())
+    ulna_command("inspect", model, "--draw", tmp_path / "graph.dot")
+    imported = (tmp_path / "graph.dot").read_text().partition("cluster_1")[0]
+    assert re.findall(r'\[label="([\w ]+)', imported) == ["input", "Concat x12", "output"]

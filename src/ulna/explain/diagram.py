@@ -65,10 +65,11 @@ def diagrams_of(graph: Graph, title: str, kinds: Mapping[Node, str], notes: Mapp
         add(_edge_box("input", name, tensor), (), [tensor])
     for state in graph.state:
         add(_edge_box("state", state.before.name, state.before), (), [state.before])
-    inner, counts = [], Counter(map(_step_of, graph.nodes))
+    inner, step_of = [], _steps(graph.nodes)
+    counts = Counter(step_of.values())
     steps: dict[Hashable, int] = {}
     for node in graph.nodes:
-        box, step = _node_box(node, kinds.get(node, ""), notes.get(node, [])), _step_of(node)
+        box, step = _node_box(node, kinds.get(node, ""), notes.get(node, [])), step_of[node]
         if node.origins and counts[step] >= _LEAST_FOLDED:
             number = steps.setdefault(step, len(diagram.boxes))
             add(box._replace(title=f"{box.title} x{counts[step]}"), node.inputs, node.outputs, number)
@@ -84,9 +85,11 @@ def diagrams_of(graph: Graph, title: str, kinds: Mapping[Node, str], notes: Mapp
     return [diagram, *inner]
 
 
-def _step_of(node: Node) -> Hashable:
-    """Equal for the copies of one step of an unrolled loop."""
-    return node.origins, node.op.title, tuple(tensor.shape for tensor in node.outputs)
+def _steps(nodes: Sequence[Node]) -> dict[Node, Hashable]:
+    """Equal for the copies of one step of an unrolled loop. Shapes tell steps apart, unless they change every turn."""
+    keys = {node: (node.origins, node.op.title, tuple(tensor.shape for tensor in node.outputs)) for node in nodes}
+    counts = Counter(keys.values())
+    return {node: key if counts[key] >= _LEAST_FOLDED else key[:2] for node, key in keys.items()}
 
 
 def _edge_box(title: str, name: str, tensor: Tensor) -> Box:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from ulna.ir.quantization import Quantization, dequantize
 
-CLIPPING_SHARE = 0.01
-BARELY_USED_SHARE = 1 / 8
+_CLIPPING_SHARE = 0.01
+_BARELY_USED_SHARE = 1 / 8
 _ACTIVATION_BOUNDS = (-1, 0, 1, 6)
 _FEWEST_VALUES = 32  # Fewer say little about a range.
 
@@ -50,6 +50,6 @@ class RangeUse:
     def problem(self) -> str | None:
         if self.count < _FEWEST_VALUES:
             return None
-        if self.clipped_share >= CLIPPING_SHARE:
+        if self.clipped_share >= _CLIPPING_SHARE:
             return "clips"
-        return "barely used" if self.used_share < BARELY_USED_SHARE else None
+        return "barely used" if self.used_share < _BARELY_USED_SHARE else None

@@ -2,36 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from numpy.typing import NDArray
-
-from ulna.backends.protocol import Outline
 from ulna.errors import ModelError, UnsupportedError
 from ulna.explain.diagram import Diagram, diagrams_of
+from ulna.explain.plan import backend_names, backend_of, outlines_of
+from ulna.explain.plan import plan_for as plan_for
 from ulna.explain.units import type_text
 from ulna.importers.source import Request, TensorInfo
-from ulna.ir.graph import Graph, Node
+from ulna.ir.graph import Graph
 from ulna.ir.limits import check_limit
 from ulna.ir.printer import format_graph
 from ulna.ir.sizes import GuardFailed, NeedsShapes, Sizes
 from ulna.ops.emitter import NeedsValues
 from ulna.passes import optimize
-from ulna.runtime.placement import Placement, place
 from ulna.runtime.edges import described
+from ulna.runtime.placement import Placement, place
 from ulna.runtime.prepare import Recipe, import_graph, working_memory
 from ulna.runtime.program import Program
-from ulna.runtime.variants import Variant, Variants
 from ulna.vision.preprocess import example_shape
-
-RUNTIME = "runtime"
 
 
 @dataclass(frozen=True)
 class NodeSummary:
-    """`backend` is `RUNTIME` for control flow, and None where every backend declines the node."""
+    """`backend` is as `backend_of` gives it."""
 
     operator: str
     origins: tuple[str, ...]
@@ -126,7 +121,7 @@ def _add_plan(summary: Summary, recipe: Recipe, request: Request) -> None:
     placements = place(graph, recipe.backends)
     summary.nodes = [_node_summary(placement) for placement in placements.values()]
     reasons = {node: [f"{name}: {why}" for name, why in one.declined.items()] for node, one in placements.items()}
-    summary.diagrams += diagrams_of(graph, "As it runs", _backends(placements), reasons)
+    summary.diagrams += diagrams_of(graph, "As it runs", backend_names(placements), reasons)
     if refused := [placement for placement in placements.values() if placement.is_refused]:
         summary.missing += dict.fromkeys(f"no chosen backend runs {one.node.op.title}" for one in refused)
         return
@@ -143,22 +138,14 @@ def _source_shapes(graph: Graph, shapes: dict[str, tuple[int, ...]]) -> list[tup
     return [*(shapes[name] for name in graph.inputs), *(state.initial.shape for state in graph.state)]
 
 
-def _backend_of(placement: Placement) -> str | None:
-    return placement.backend.name if placement.backend else None if placement.is_refused else RUNTIME
-
-
-def _backends(placements: dict[Node, Placement]) -> dict[Node, str]:
-    return {node: _backend_of(placement) or "no backend" for node, placement in placements.items()}
-
-
 def _node_summary(placement: Placement) -> NodeSummary:
     node = placement.node
     outputs = [type_text(tensor.type) for tensor in node.outputs]
-    return NodeSummary(node.op.title, node.origins, outputs, _backend_of(placement), placement.declined)
+    return NodeSummary(node.op.title, node.origins, outputs, backend_of(placement), placement.declined)
 
 
 def _add_figures(summary: Summary, program: Program, sizes: Sizes) -> None:
-    outlines = list(_outlines(program, sizes, summary.notes))
+    outlines = list(outlines_of(program, sizes, summary.notes))
     calls = [call for outline in outlines for call in outline.calls]
     summary.kernel_calls, summary.multiply_adds = len(calls), {}
     for call in calls:
@@ -170,46 +157,3 @@ def _add_figures(summary: Summary, program: Program, sizes: Sizes) -> None:
         check_limit(program.limits, "memory", summary.working_bytes, "the working memory in bytes")
     except ModelError as error:
         summary.missing.append(str(error))
-
-
-def _outlines(program: Program, sizes: Sizes, notes: list[str]) -> Iterator[Outline]:
-    for stage in program.stages:
-        if stage.programs:
-            notes.append("The figures count each branch or loop body once, if its sizes are fixed.")
-        for inner in stage.programs:
-            if not inner.has_free_inputs:
-                yield from _outlines(inner, inner.no_sizes, notes)
-        if stage.nodes[-1].op.measured:
-            notes.append(f"The figures stop before {stage.nodes[-1]}, whose output's size depends on data.")
-            return
-        if stage.executable:
-            yield stage.executable.outline(sizes)
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What a loaded model does for certain inputs. `backends` names each node's, and `notes` are declined fusions."""
-
-    graph: Graph
-    backends: dict[Node, str]
-    outlines: list[Outline]
-    notes: list[str]
-
-
-def plan_for(variants: Variants, inputs: list[NDArray]) -> Plan:
-    """For inputs that the model has already run on."""
-    try:
-        variant = variants.general or variants.select(inputs, by_shape=False)
-        return _plan(variant, inputs, variants.recipe)
-    except GuardFailed:
-        return _plan(variants.select(inputs, by_shape=True), inputs, variants.recipe)
-
-
-def _plan(variant: Variant, inputs: list[NDArray], recipe: Recipe) -> Plan:
-    program = variant.program
-    sizes = program.sizes_for([array.shape for array in inputs + variant.initial_state])
-    notes = list(program.notes)
-    outlines = list(_outlines(program, sizes, notes))
-    notes += [note for outline in outlines for note in outline.notes]
-    backends = _backends(place(program.graph, recipe.backends))
-    return Plan(program.graph, backends, outlines, list(dict.fromkeys(notes)))
