@@ -73,6 +73,22 @@ def test_rows_never_replace_an_input(folder):
     assert "would replace" in ulna_command("run", DETECTOR, folder, "-o", GOOD[1], "--resume", status=1).stderr
 
 
+def test_rows_are_not_written_into_a_picture(folder):
+    assert "--draw" in ulna_command("run", DETECTOR, SCENE, "-o", "found.png", status=2).stderr
+    assert not Path("found.png").exists()
+
+
+def test_files_of_other_kinds_are_counted(folder):
+    Path("phone.HEIC").touch()
+    assert "left out 2 of the 6 files in . (.heic, .txt)" in ulna_command("run", DETECTOR, folder).stderr
+
+
+def test_a_job_that_fails_before_its_first_row_can_start_again(folder):
+    ulna_command("run", DETECTOR, folder, "-o", "../rows.csv", "--scheduler", "no such scheme://", status=1)
+    ulna_command("run", DETECTOR, folder, "-o", "../rows.csv")
+    assert len(Path("../rows.csv").read_text(encoding="utf-8").splitlines()) == 1 + len(GOOD)
+
+
 def test_an_empty_folder_is_refused(tmp_path):
     assert "no pictures" in ulna_command("run", DETECTOR, tmp_path, status=1).stderr
 

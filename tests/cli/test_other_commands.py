@@ -9,7 +9,7 @@ import pytest
 
 import ulna
 from tests.support.demo import DETECTOR, SCENE, ulna_command
-from ulna.cli import options, terminal
+from ulna.cli import loading, terminal
 
 
 def as_json(*arguments):
@@ -92,7 +92,7 @@ def test_each_flag_reaches_load(monkeypatch):
     def load(source, progress, **given):
         raise ulna.InputError(repr(sorted(given.items())))
 
-    monkeypatch.setattr(options, "load", load)
+    monkeypatch.setattr(loading, "load", load)
     flags = "--backends reference,cpu --threads 3 --rounding away --shape 1x2 --no-optimize --seed 4 --limit rank=5"
     flags += " --device 2 --half-precision"
     expected = {"backends": ["reference", "cpu"], "threads": 3, "rounding": "away", "shapes": {"picture": (1, 2)}}
@@ -102,8 +102,28 @@ def test_each_flag_reaches_load(monkeypatch):
     assert expected.keys() <= inspect.signature(ulna.load).parameters.keys()
 
 
+def test_flags_for_opencl_are_not_ignored_silently(subtraction):
+    assert "--backends opencl" in ulna_command("inspect", subtraction, "--half-precision").stderr
+
+
+def test_the_keys_of_json_stay_as_released(subtraction):
+    def keys(*arguments):
+        return set(as_json(*arguments))
+
+    figures = {"shapes", "multiply_adds", "kernel_calls", "weight_bytes", "working_bytes", "declined_fusions", "notes"}
+    contents = {"format", "inputs", "outputs", "metadata", "operators", "missing", "nodes"}
+    assert keys("inspect", subtraction) == contents | figures
+    assert keys("inspect", subtraction, "--graph", "--tensors") >= {"imported_graph", "final_graph", "tensors"}
+    times = {"load_ms", "first_run_ms", "runs", "latency_ms", "runs_per_second"}
+    assert keys("bench", subtraction, "--runs", 1) == {"model", "backends", "threads", "shapes"} | times
+    assert keys("profile", subtraction, "--runs", 1) == {"model", "seconds", "runs", "threads", "limits", "kernels"}
+    verdict = {"first_difference", "fusion_fault", "fusion_checked", "layers", "ranges"}
+    assert keys("verify", subtraction) == {"model", "against"} | verdict
+    assert keys("run", DETECTOR, SCENE) == {"input", "preprocessing", "detections"}
+
+
 def test_optimizing_is_the_default(monkeypatch):
-    monkeypatch.setattr(options, "load", lambda source, **given: sys.exit(int(not given["optimize"])))
+    monkeypatch.setattr(loading, "load", lambda source, **given: sys.exit(int(not given["optimize"])))
     ulna_command("bench", DETECTOR, status=0)
 
 

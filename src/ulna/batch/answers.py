@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -47,25 +47,34 @@ class Answer:
 
 def read_answer(model: Model, feed: Feed, outputs: Mapping[str, NDArray], question: Question) -> Answer:
     real = results.real_outputs(model, outputs)
-    answer = Answer(feed, dict(zip(outputs, real)), prepared := picture_of(feed))
-    task, labels = question.task, question.labels
-    if task in ("detect", "segment") and prepared is None:
-        raise InputError(f"to {task}, one of the inputs must be a picture")
-    if task is None and not feed.prepared and any(_is_batch(array) for array in feed.arrays.values()):
-        return answer
-    if prepared and task in (None, "detect"):
-        answer.detections = results.read_detections(model, real, prepared, labels, question.threshold)
-    reading: object = answer.detections
-    if reading is None and (task == "classify" or (task is None and (labels or _looks_classified(real, prepared)))):
-        reading = answer.categories = results.read_categories(model, real, labels, question.top)
-    is_segmented = task == "segment" or (
-        task is None and prepared and (labels or results.looks_segmented(real, prepared))
-    )
-    if reading is None and prepared and is_segmented:
-        reading = answer.segmentation = results.read_segmentation(model, real, prepared, labels, question.threshold)
-    if task not in (None, "tensors"):
-        required(reading, model, str(task))
+    prepared, labels = picture_of(feed), question.labels
+    answer = Answer(feed, dict(zip(outputs, real)), prepared)
+    if question.task in ("detect", "segment") and prepared is None:
+        raise InputError(f"to {question.task}, one of the inputs must be a picture")
+    reading: object = None
+    for task in [question.task] if question.task else _likely_tasks(feed, real, prepared, bool(labels)):
+        if task == "classify":
+            reading = answer.categories = results.read_categories(model, real, labels, question.top)
+        elif task == "detect" and prepared:
+            reading = answer.detections = results.read_detections(model, real, prepared, labels, question.threshold)
+        elif task == "segment" and prepared:
+            reading = answer.segmentation = results.read_segmentation(model, real, prepared, labels, question.threshold)
+        if reading is not None:
+            break
+    if question.task and question.task != "tensors":
+        required(reading, model, question.task)
     return answer
+
+
+def _likely_tasks(feed: Feed, outputs: list[NDArray], prepared: Prepared | None, has_labels: bool) -> Iterator[str]:
+    """The readings to try, in order. Labels say that the outputs are classes of some kind."""
+    if not feed.prepared and any(map(_is_batch, feed.arrays.values())):
+        return
+    yield "detect"
+    if has_labels or _looks_classified(outputs, prepared):
+        yield "classify"
+    if prepared and (has_labels or results.looks_segmented(outputs, prepared)):
+        yield "segment"
 
 
 def _is_batch(array: NDArray) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import uuid
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from pathlib import Path
@@ -69,8 +70,10 @@ def score_on_cluster(
     with client:
         try:
             client.register_plugin(job)
-            depth = max(4 * sum(client.nthreads().values()), _LEAST_IN_FLIGHT)
-            for path, started in started_ahead(start, paths, depth):
+            threads = sum(client.nthreads().values())
+            if not threads:
+                warnings.warn(f"the scheduler at {address} has no workers, so the job waits for one", stacklevel=2)
+            for path, started in started_ahead(start, paths, max(4 * threads, _LEAST_IN_FLIGHT)):
                 yield _row(path, started)
         except ImportError as error:
             raise UlnaError(f"the cluster's scheduler and workers need Ulna installed: {error}") from None

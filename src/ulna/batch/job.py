@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -34,11 +35,13 @@ def find_inputs(paths: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def _files_under(folder: Path) -> list[Path]:
+def input_suffixes() -> set[str]:
     formats = Image.registered_extensions()
-    suffixes = {suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _NOT_PICTURES}
-    suffixes.update(ARRAY_SUFFIXES)
+    pictures = {suffix for suffix, name in formats.items() if name in Image.OPEN and name not in _NOT_PICTURES}
+    return pictures.union(ARRAY_SUFFIXES)
 
+
+def _files_under(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise InputError(f"cannot list {error.filename}: {error.strerror}")
 
@@ -46,6 +49,10 @@ def _files_under(folder: Path) -> list[Path]:
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
+    suffixes = input_suffixes()
+    if others := [path for path in found if path.suffix.lower() not in suffixes]:
+        kinds = ", ".join(sorted({path.suffix.lower() or "no suffix" for path in others}))
+        warnings.warn(f"left out {len(others)} of the {len(found)} files in {folder} ({kinds})", stacklevel=2)
     return sorted(path for path in found if path.suffix.lower() in suffixes)
 
 

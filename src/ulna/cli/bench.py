@@ -12,7 +12,7 @@ import numpy as np
 
 from ulna.batch.feeds import Preprocessing
 from ulna.cli import options
-from ulna.cli.options import Loader
+from ulna.cli.loading import Loader, load_options
 from ulna.cli.terminal import print_json, say, table
 from ulna.explain.units import duration
 from ulna.native.cores import usable_cores
@@ -23,7 +23,7 @@ _WARM_UP_SECONDS = 0.1
 
 
 @click.command("bench", short_help="Time a model's loading and its runs.")
-@options.load_options
+@load_options
 @click.argument("inputs", nargs=-1)
 @options.preprocessing_options
 @click.option(
@@ -54,7 +54,7 @@ def command(
     latency = dict(zip(_PERCENTILES, np.percentile(times, list(_PERCENTILES.values())).tolist()))
     report = {
         "model": loader.model,
-        "backends": loader.options()["backends"],
+        "backends": loader.backend_names,
         "threads": loader.threads or usable_cores(),
         "shapes": {name: list(array.shape) for name, array in arrays.items()},
         "load_ms": 1000 * load_seconds,
@@ -63,7 +63,10 @@ def command(
         "latency_ms": {name: 1000 * value for name, value in latency.items()},
         "runs_per_second": len(times) / math.fsum(times),
     }
-    (print_json if as_json else _print_report)(report)
+    if as_json:
+        print_json(report)
+    else:
+        _print_report(report)
 
 
 def _times(run: Callable[[], object], least_runs: int, least_seconds: float) -> list[float]:

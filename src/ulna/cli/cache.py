@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import click
 
-from ulna.cli.options import Loader, json_option, load_options
+from ulna.cli.loading import Loader, load_options
+from ulna.cli.options import json_option
 from ulna.cli.terminal import print_json, progress_bar, say, table
 from ulna.codegen.isa import INSTRUCTION_SETS
 from ulna.errors import InputError

@@ -33,8 +33,13 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[str | Path | 
                 raise InputError(f"cannot write {path}: it would replace the input {given}")
 
 
+def check_suffix(path: Path | None, *suffixes: str) -> None:
+    if path and path.suffix.lower() not in suffixes:
+        raise InputError(f"cannot write {path}: end its name in {' or '.join(suffixes)}")
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def _replacing(path: Path) -> Iterator[IO[bytes]]:
     """A file that takes the place of `path` once the block has ended well."""
     target = path.resolve()
     if target.exists() and not target.is_file():
@@ -59,7 +64,7 @@ def picture_format(path: Path) -> str:
 
 
 def save_picture(path: Path, picture: Image.Image) -> None:
-    with replacing(path) as file:
+    with _replacing(path) as file:
         try:
             picture.save(file, picture_format(path), quality=92)
         except ValueError as error:
@@ -71,7 +76,7 @@ def save_arrays(path: Path, arrays: Mapping[str, NDArray]) -> None:
     is_single = path.suffix.lower() == ".npy"
     if is_single and len(arrays) != 1:
         raise InputError(f"cannot write {len(arrays)} arrays to {path}: end its name in .npz")
-    with replacing(path) as file:
+    with _replacing(path) as file:
         if is_single:
             np.save(file, next(iter(arrays.values())))
             return
@@ -83,5 +88,5 @@ def save_arrays(path: Path, arrays: Mapping[str, NDArray]) -> None:
 
 
 def save_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
+    with _replacing(path) as file:
         file.write(text.encode())

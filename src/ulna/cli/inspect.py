@@ -11,20 +11,27 @@ from typing import Any
 import click
 
 from ulna.cli import files, options
-from ulna.cli.options import FILE, Loader
+from ulna.cli.loading import Loader, load_options
+from ulna.cli.options import FILE
 from ulna.cli.terminal import heading, print_json, say, table
-from ulna.errors import InputError, UnsupportedError
+from ulna.errors import UnsupportedError
 from ulna.explain.diagram import as_dot
-from ulna.explain.summary import RUNTIME, NodeSummary, Summary, summarize
+from ulna.explain.plan import RUNTIME
+from ulna.explain.summary import NodeSummary, Summary, summarize
 from ulna.explain.units import in_bytes, with_prefix
 from ulna.importers.source import TensorInfo
 
 _LONGEST_VALUE = 100
 _SHOWN_FUSIONS = 5
+_JSON_KEYS = (
+    *("format", "inputs", "outputs", "metadata", "operators", "missing", "nodes", "shapes", "multiply_adds"),
+    *("kernel_calls", "weight_bytes", "working_bytes", "declined_fusions", "notes"),
+)
+_JSON_GRAPHS = ("imported_graph", "final_graph")
 
 
 @click.command("inspect", short_help="Show what a model holds, and where each node would run.")
-@options.load_options
+@load_options
 @click.option("--nodes", is_flag=True, help="List each node, instead of counting them by operator.")
 @click.option("--graph", is_flag=True, help="Print the graph before and after optimization.")
 @click.option("--tensors", is_flag=True, help="List the file's inner tensors, by the names that extra_outputs takes.")
@@ -36,8 +43,7 @@ def command(loader: Loader, nodes: bool, graph: bool, tensors: bool, draw: Path 
     It compiles nothing. For a model that Ulna cannot run, it lists everything that is missing.
     """
     files.check_outputs([draw], [loader.model])
-    if draw and draw.suffix.lower() not in (".html", ".svg", ".dot"):
-        raise InputError(f"cannot write {draw}: end its name in .html, .svg or .dot")
+    files.check_suffix(draw, ".html", ".svg", ".dot")
     summary = summarize(loader.recipe())
     if draw:
         files.save_text(draw, _drawing(summary, draw.suffix.lower(), Path(loader.model).name))
@@ -46,6 +52,12 @@ def command(loader: Loader, nodes: bool, graph: bool, tensors: bool, draw: Path 
         print_json(_as_json(summary, graph) | ({"tensors": names} if tensors else {}))
         return
     say(f"{loader.model}: {summary.format}, {in_bytes(len(loader.file.data))}", bold=True)
+    _print_summary(summary, nodes, graph, names)
+    if draw:
+        say(f"Wrote {draw}")
+
+
+def _print_summary(summary: Summary, nodes: bool, graph: bool, tensor_names: list[str]) -> None:
     _print_contents(summary)
     if summary.nodes:
         heading("Nodes")
@@ -55,14 +67,12 @@ def command(loader: Loader, nodes: bool, graph: bool, tensors: bool, draw: Path 
     if hidden > 0 and not nodes:
         fusions = [*fusions[:_SHOWN_FUSIONS], f"and {hidden} more, which --nodes lists"]
     _print_lines("Declined fusions", fusions)
-    _print_lines("Inner tensors", names)
+    _print_lines("Inner tensors", tensor_names)
     _print_lines("Notes", summary.notes)
     if graph:
         _print_lines("Graph as imported", summary.imported_graph.splitlines())
         _print_lines("Graph as it runs", summary.final_graph.splitlines())
     _print_lines("Ulna cannot run this model", summary.missing)
-    if draw:
-        say(f"Wrote {draw}")
 
 
 def _drawing(summary: Summary, suffix: str, title: str) -> str:
@@ -90,7 +100,7 @@ def _brief(value: Any) -> str:
     if isinstance(value, bytes):
         return in_bytes(len(value))
     if isinstance(value, dict):
-        value = ", ".join(f"{key}: {_brief(item)}" for key, item in value.items())
+        value = ", ".join(f"{key}: {_brief(item)}" if key else _brief(item) for key, item in value.items())
     elif isinstance(value, list | tuple):
         value = (f"({len(value)}) " if len(value) > 4 else "") + ", ".join(map(_brief, value[:_LONGEST_VALUE]))
     return textwrap.shorten(str(value), _LONGEST_VALUE, placeholder=" ...")
@@ -138,8 +148,7 @@ def _print_lines(title: str, lines: list[str]) -> None:
 
 
 def _as_json(summary: Summary, with_graphs: bool) -> dict[str, Any]:
-    record = {key: value for key, value in vars(summary).items() if with_graphs or not key.endswith("_graph")}
-    del record["diagrams"]
+    record = {key: getattr(summary, key) for key in _JSON_KEYS + (_JSON_GRAPHS if with_graphs else ())}
     return record | {
         "inputs": [_tensor_json(info) for info in summary.inputs],
         "outputs": [_tensor_json(info) for info in summary.outputs],

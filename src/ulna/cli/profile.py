@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 import click
 
 from ulna.batch.feeds import Preprocessing
 from ulna.cli import files, options
-from ulna.cli.options import FILE, Loader
+from ulna.cli.loading import Loader, load_options
+from ulna.cli.options import FILE
 from ulna.cli.terminal import heading, print_json, say, table
-from ulna.explain.profile import KernelProfile, Profile, profile
+from ulna.explain.profile import KernelProfile, Profile
 from ulna.explain.units import duration, in_bytes, names_text, shortened, with_prefix
 
 _LONGEST_NAME = 48
 
 
 @click.command("profile", short_help="Show where a model's time goes, kernel by kernel.")
-@options.load_options
+@load_options
 @click.argument("inputs", nargs=-1)
 @options.preprocessing_options
 @click.option("--runs", type=click.IntRange(1), metavar="N", help="Runs to time.  [default: half a second's worth]")
@@ -45,7 +46,7 @@ def command(
     given = options.read_inputs(inputs)
     model = loader.load()
     with options.given_or_random(model, given, preprocessing) as arrays:
-        result = profile(model, arrays, runs)
+        result = model.profile(arrays, runs)
     if trace:
         files.save_text(trace, json.dumps(result.chrome_trace()))
     if html:
@@ -62,10 +63,12 @@ def command(
 
 
 def _print_totals(result: Profile) -> None:
-    by_backend: Counter[str] = Counter()
+    by_backend: dict[str, float] = defaultdict(float)
     for kernel in result.kernels:
-        by_backend[kernel.backend] += kernel.share  # type: ignore[assignment]
-    shares = "".join(f", {share:.1%} on {name}" for name, share in by_backend.most_common())
+        by_backend[kernel.backend] += kernel.share
+    shares = "".join(
+        f", {share:.1%} on {name}" for name, share in sorted(by_backend.items(), key=lambda item: -item[1])
+    )
     rows = [
         ("Run", f"{duration(result.seconds)}, the median of {result.runs}"),
         ("Threads", str(result.threads)),

@@ -12,7 +12,8 @@ from ulna import vision
 from ulna.batch.answers import Answer, Question, as_record, read_answer
 from ulna.batch.feeds import Preprocessing, read_feed
 from ulna.cli import files, options
-from ulna.cli.options import FILE, Loader
+from ulna.cli.loading import Loader, load_options
+from ulna.cli.options import FILE
 from ulna.cli.records import print_record
 from ulna.cli.scoring import Scoring, score_many, scoring_options
 from ulna.cli.terminal import print_json, say
@@ -38,7 +39,9 @@ _reading_options = options.grouped(
         help="How to read the outputs.  [default: by their shapes]",
     ),
     click.option("--top", type=click.IntRange(1), default=5, metavar="N", help="Classes to show.  [default: 5]"),
-    click.option("--threshold", default=0.5, help="The least score of a detection or a mask.  [default: 0.5]"),
+    click.option(
+        "--threshold", default=0.5, metavar="X", help="The least score of a detection or a mask.  [default: 0.5]"
+    ),
 )
 
 
@@ -53,6 +56,14 @@ class _Saving:
     def paths(self) -> list[Path]:
         return [path for path in (self.draw, self.save, self.dump) if path]
 
+    def check(self) -> None:
+        if self.dequantize and not self.dump:
+            raise click.UsageError("--dequantize goes with --dump")
+        if self.draw:
+            files.picture_format(self.draw)
+        files.check_suffix(self.save, ".npz", ".npy")
+        files.check_suffix(self.dump, ".npz")
+
 
 _saving_options = options.grouped(
     "saving",
@@ -65,7 +76,7 @@ _saving_options = options.grouped(
 
 
 @click.command("run", short_help="Run a model on pictures or arrays.")
-@options.load_options
+@load_options
 @click.argument("inputs", nargs=-1)
 @options.preprocessing_options
 @_reading_options
@@ -87,12 +98,8 @@ def command(
     A folder, or several files for a model with one input, gives one result for each file.
     """
     paths = [options.split_input(argument)[0] for argument in inputs]
-    sources = [loader.model, reading.labels, *paths]
-    files.check_outputs([*saving.paths, scoring.output], sources)
-    if saving.draw:
-        files.picture_format(saving.draw)
-    if saving.dequantize and not saving.dump:
-        raise click.UsageError("--dequantize goes with --dump")
+    files.check_outputs([*saving.paths, scoring.output], [loader.model, reading.labels, *paths])
+    saving.check()
     labels = vision.read_labels(reading.labels) if reading.labels else None
     question = Question(preprocessing, reading.task, labels, reading.top, reading.threshold)
     has_many = any(path.is_dir() for path in paths) or (len(paths) > 1 and len(loader.source.inputs) == 1)
@@ -110,13 +117,15 @@ def _run_once(loader: Loader, question: Question, inputs: tuple[str, ...], savin
     feed = read_feed(model, given, question.preprocessing)
     outputs = model.run(feed.arrays)
     answer = read_answer(model, feed, outputs, question)
+    # All is computed before anything is written, so that a failure leaves no file.
     drawing = _drawing(answer) if saving.draw else None
+    layers = Layers(loader.recipe(), feed.arrays).dump(saving.dequantize) if saving.dump else {}
     if saving.save:
         files.save_arrays(saving.save, outputs)
     if saving.draw and drawing:
         files.save_picture(saving.draw, drawing)
     if saving.dump:
-        files.save_arrays(saving.dump, Layers(loader.recipe(), feed.arrays).dump(saving.dequantize))
+        files.save_arrays(saving.dump, layers)
     record = {"input": ", ".join(file.name for file in given)} | as_record(answer)
     if question.labels and "outputs" in record:
         say("The labels are not used, since the outputs were not read as classes. See --task.", err=True)
@@ -136,5 +145,5 @@ def _drawing(answer: Answer) -> Image.Image:
     shapes = ", ".join(str(list(array.shape)) for array in answer.outputs.values())
     raise InputError(
         f"--draw shows finished detections or a segmentation, and the outputs ({shapes}) look like neither; "
-        "leave it out, or say what they are with --task"
+        "leave it out, or say what they are with --task. Boxes that still need decoding or suppression are not read"
     )

@@ -12,10 +12,11 @@ from pathlib import Path
 import click
 
 from ulna.batch.answers import Question
-from ulna.batch.job import Row, find_inputs, score_here
+from ulna.batch.job import Row, find_inputs, input_suffixes, score_here
 from ulna.batch.rows import FORMATS, RowFormat, resume
 from ulna.cli.files import check_outputs
-from ulna.cli.options import FILE, Loader, grouped
+from ulna.cli.loading import Loader
+from ulna.cli.options import FILE, grouped
 from ulna.cli.records import print_record
 from ulna.cli.terminal import progress_bar, say
 from ulna.errors import InputError
@@ -49,6 +50,8 @@ def score_many(loader: Loader, question: Question, given: list[Path], scoring: S
         raise click.UsageError("name a folder or some files to score")
     paths = find_inputs(given)
     check_outputs([scoring.output], paths)
+    if scoring.output and scoring.output.suffix.lower() in input_suffixes():
+        raise click.UsageError("--output is for rows of JSON or CSV; --draw writes a picture, and --save arrays")
     form = _row_format(scoring, as_json or any(path.is_dir() for path in given))
     done = _done_before(scoring, form) if form else {}
     keys = [form.key(str(path)) if form else str(path) for path in paths]
@@ -65,7 +68,7 @@ def score_many(loader: Loader, question: Question, given: list[Path], scoring: S
                 progress(count, len(paths))
     if scoring.output:
         earlier = f", {len(paths) - len(waiting)} of them from before" if done else ""
-        say(f"{scoring.output} has the rows of {len(paths)} inputs{earlier}.", err=True)
+        say(f"{scoring.output} has the rows of {len(paths)} input{'s' * (len(paths) > 1)}{earlier}.", err=True)
     if failed:
         raise InputError(f"{failed} of {len(paths)} inputs failed")
 
@@ -110,6 +113,6 @@ def _row_writer(path: Path | None, form: RowFormat | None, question: Question) -
         return
     with ExitStack() as stack:
         file = stack.enter_context(path.open("a", encoding="utf-8", newline="")) if path else sys.stdout
-        if path is None or not path.stat().st_size:
-            file.write(form.header)
-        yield lambda row: print(form.line(row), end="", file=file, flush=True)
+        # The header waits for the first row, so that a job that fails before then can simply be started again.
+        headers = iter([] if path and path.stat().st_size else [form.header])
+        yield lambda row: print(next(headers, "") + form.line(row), end="", file=file, flush=True)

@@ -10,7 +10,7 @@ import click
 
 from ulna.batch.feeds import Preprocessing, read_feed
 from ulna.cli import options
-from ulna.cli.options import Loader
+from ulna.cli.loading import Loader, load_options
 from ulna.cli.terminal import heading, print_json, say, table
 from ulna.explain.oracles import ORACLES
 from ulna.explain.ranges import RangeUse
@@ -21,7 +21,7 @@ _LONGEST_NAME = 60
 
 
 @click.command("verify", short_help="Compare a model's layers with another engine's.")
-@options.load_options
+@load_options
 @click.argument("inputs", nargs=-1)
 @options.preprocessing_options
 @click.option(
