@@ -65,6 +65,18 @@ def test_the_program_refuses_a_file_of_the_wrong_size(detector, change, tmp_path
     assert "usage" in HOST.call(folder / "run").stderr
 
 
+def test_the_program_never_replaces_an_input_or_leaves_half_an_output(detector, tmp_path):
+    folder, expected = detector
+    image = shutil.copy(folder / "in.bin", tmp_path / "in.bin")
+    outputs = [tmp_path / f"{n}.out" for n in range(len(expected))]
+    assert "would replace" in HOST.call(folder / "run", image, image, *outputs[1:]).stderr
+    outputs[0].write_bytes(b"earlier")
+    full_disk = ["sh", "-c", 'trap "" XFSZ; ulimit -f 0; exec "$@"', "sh", folder / "run", image, *outputs]
+    assert "too large" in subprocess.run(full_disk, capture_output=True, text=True).stderr
+    after = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert after == {image: (folder / "in.bin").read_bytes(), outputs[0]: b"earlier"}
+
+
 @pytest.mark.skipif(not shutil.which("nm"), reason="there is no nm")
 def test_the_object_shows_only_its_entry_points_and_needs_little(detector):
     listing = subprocess.check_output(["nm", "-g", detector[0] / "shapes.o"], text=True)
@@ -238,3 +250,9 @@ def test_an_older_processor_is_told_so(tmp_path):
     feed = sample_inputs(model)
     with pytest.raises(AssertionError, match="cannot run code for cortex-a76"):
         board.run(DETECTOR, feed, model.run(feed), tmp_path)
+
+
+@pytest.mark.parametrize("option", [{"limits": 3}, {"rounding": "up"}, {"shapes": (1, 4)}, {"name": 3}])
+def test_options_are_checked_as_for_load(option, tmp_path):
+    with pytest.raises(ulna.InputError, match=f"{next(iter(option))} must be"):
+        ulna.export_c(scaling(2), tmp_path, **option)

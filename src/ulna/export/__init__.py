@@ -16,9 +16,9 @@ from ulna.export.planning import plan_export
 from ulna.export.sources import SIGNATURE, c_files
 from ulna.export.targets import choose_target
 from ulna.importers.files import open_model, read_model
-from ulna.importers.source import Request, Source
+from ulna.importers.source import Source
 from ulna.ir.limits import Limits
-from ulna.runtime.options import checked_shapes
+from ulna.runtime.options import Options
 
 
 def export_c(
@@ -51,13 +51,12 @@ def export_c(
         InputError: An argument is wrong, or the files cannot be written.
     """
     chosen, name = choose_target(target, cpu), default_name(model) if name is None else name
-    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+    if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)):
         raise InputError(f"the name must be a letter followed by letters, digits and underscores, not {name!r}")
-    if rounding not in ("even", "away"):
-        raise InputError(f'rounding must be "even" or "away", not {rounding!r}')
+    options = Options(shapes=shapes, rounding=rounding, signature=signature, optimize=optimize, limits=limits)
     paths = [Path(folder, file) for file in (f"{name}.o", f"{name}.h", "main.c")]
     source = model if isinstance(model, Source) else open_model(read_model(model), signature)
-    request = Request(rounding, limits or Limits(), None, checked_shapes(source.inputs, shapes or {}))
+    request = options.recipe(source).request
     try:
         _check_replaceable(*paths)
         program, isa = plan_export(source, request, chosen.isa, optimize)

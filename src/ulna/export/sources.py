@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import string
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ulna.export.entries import MOST_THREADS, Footprint
 from ulna.export.stages import Outcome
 from ulna.export.targets import Target
 from ulna.ir.graph import Graph, Tensor
+from ulna.ir.quantization import zero_points_of
 
 SIGNATURE = "/* Written by `ulna export`."
 
@@ -83,13 +85,13 @@ def _tensor_macros(prefix: str, edge: _Edge) -> str:
         macros["SHAPE"] = _braced(tensor.shape)
     macros |= {"COUNT": tensor.type.size, "BYTES": tensor.type.nbytes}
     if quantization and isinstance(quantization.scale, tuple):
-        scales, zero_points = _braced([f"{scale:.9e}f" for scale in quantization.scale]), quantization.zero_point
-        macros |= {"AXIS": quantization.axis, "SCALES": scales, "ZERO_POINTS": _braced(zero_points)}
+        scales, zero_points = _braced(f"{scale:.9e}f" for scale in quantization.scale), zero_points_of(quantization)
+        macros |= {"AXIS": quantization.axis, "SCALES": scales, "ZERO_POINTS": _braced(zero_points.tolist())}
     elif quantization:
         macros |= {"SCALE": f"{quantization.scale:.9e}f", "ZERO_POINT": f"({quantization.zero_point})"}
     lines = [f"#define {prefix}_{edge.variable.upper()}_{key} {value}" for key, value in macros.items()]
     return "\n".join([f"/* {edge.variable}: {edge.description} */", *lines])
 
 
-def _braced(items: object) -> str:
-    return "{" + ", ".join(map(str, items)) + "}"  # type: ignore[call-overload]
+def _braced(items: Iterable[object]) -> str:
+    return "{" + ", ".join(map(str, items)) + "}"
