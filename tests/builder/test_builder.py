@@ -11,6 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import ulna
 from tests.support.graphs import random_array, run
 from ulna import ModelError, Quantization
+from ulna.builder.arithmetic import BINARY_NAMES, UNARY_NAMES
+from ulna.ops.elementwise import BINARY, UNARY
 
 RNG = np.random.default_rng(0)
 X, KERNEL, BIAS, MATRIX = (random_array(RNG, shape, "float32") for shape in ((2, 6, 8, 4), (5, 3, 3, 4), (5,), (4, 3)))
@@ -106,7 +108,7 @@ def test_calls_match_numpy(case, shape):
 MISTAKES = {
     "sizes in the shapes|do not broadcast": lambda b, x, q: x + np.ones(5),
     "types differ": lambda b, x, q: x + q,
-    "conv_0: the channels of the input and the weights differ: 4 and 3": lambda b, x, q: b.conv(x, KERNEL[..., :3]),
+    "conv_0: the weights must be .* for 4 channels": lambda b, x, q: b.conv(x, KERNEL[..., :3]),
     "padding must be one of 'valid', 'same'": lambda b, x, q: b.conv(x, KERNEL, padding="SAME"),
     "stride needs 2 numbers": lambda b, x, q: b.conv(x, KERNEL, stride=(1, 1, 1)),
     "wrong type or form": lambda b, x, q: b.conv(x, KERNEL, stride=1.5),
@@ -165,3 +167,25 @@ def test_the_examples_in_the_manual_run():
     exec("\n".join(blocks), names)
     assert names["scores"].shape == (8, 10)
     assert names["result"].tolist() == [[13, 14]]
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda b, x: b.conv(x, np.ones((8, 3, 5, 5))), "[outputs, *kernel, channels / groups]"),
+        (lambda b, x: b.conv_transpose(x, np.ones((3, 8, 2, 2))), "[outputs, *kernel, channels / groups]"),
+        (lambda b, x: b.relu(np.ones(3)), "not ndarray; make one with input or constant"),
+        (lambda b, x: b.reshape(x, ("n", -1)), "x.shape[0]"),
+        (lambda b, x: b.resize(x, 8), "a size for each axis"),
+    ],
+)
+def test_a_newcomers_mistake_gets_the_fix(call, advice):
+    b = ulna.Builder()
+    with pytest.raises(ulna.ModelError, match=re.escape(advice)):
+        call(b, b.input("x", ("n", 8, 8, 3)))
+
+
+def test_each_named_function_exists_and_is_in_the_guide():
+    guide = (Path(__file__).parents[2] / "docs/builder.md").read_text(encoding="utf-8")
+    assert set(UNARY_NAMES) <= UNARY.keys() and set(BINARY_NAMES) <= BINARY.keys()
+    assert not [name for name in (*UNARY_NAMES, *BINARY_NAMES) if f"`{name}`" not in guide]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,14 +48,8 @@ def constant(replay: Replay, value: Any, quantization: Quantization | None, dtyp
     array = np.asarray(value)
     element_type(array.dtype)
     if dtype is None:
-        is_python = not isinstance(value, np.ndarray | np.generic)
-        dtype = (
-            np.float32
-            if array.dtype == np.float64
-            else np.int32
-            if is_python and array.dtype.kind == "i"
-            else array.dtype
-        )
+        holds_python_ints = array.dtype.kind == "i" and not isinstance(value, np.ndarray | np.generic)
+        dtype = np.int32 if holds_python_ints else np.float32 if array.dtype == np.float64 else array.dtype
     with np.errstate(all="ignore"):
         converted = array.astype(element_type(dtype), copy=False)
     check(converted.dtype.kind == "f" or np.array_equal(converted, array), f"the values do not fit {converted.dtype}")
@@ -100,7 +94,10 @@ def axis_of(x: Tensor, axis: Any) -> int:
     return check_axis(operator.index(axis), x.rank)
 
 
-def sizes(values: Iterable[Any]) -> Shape:
+def sizes(values: Sequence[Any]) -> Shape:
+    check(np.iterable(values), f"it needs a size for each axis, not {values!r}")
+    labels = [size for size in values if isinstance(size, str)]
+    check(not labels, f"take a free size from a tensor, as in x.shape[0], and not by its name: {labels}")
     return tuple(size if isinstance(size, Dim) else operator.index(size) for size in values)
 
 

@@ -25,18 +25,28 @@ from ulna.builder.network import Replay
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.quantization import Encoding, Quantization, scales_of, zero_points_of
-from ulna.ir.sizes import Size, larger, product
+from ulna.ir.sizes import Dim, Size, larger, product
 from ulna.ops import blocks, compose
 from ulna.ops.conversion import Dequantize, Quantize, Reinterpret
 from ulna.ops.detection import DetectionPostProcess
-from ulna.ops.elementwise import BINARY, UNARY, Binary, Select, Unary
+from ulna.ops.elementwise import BINARY, Binary, Select, Unary
 from ulna.ops.pooling import AveragePool, MaxPool
 from ulna.ops.products import Conv, FullyConnected, MatMul
 from ulna.ops.reduction import ArgReduce, Normalize, Softmax
 from ulna.ops.resize import Resize
 
-UNARY_NAMES = tuple(name for name, function in UNARY.items() if function.kinds != "c")
-BINARY_NAMES = tuple(name for name in BINARY if name != "complex")
+# These names are public, so a function that joins the vocabulary does not join them by itself.
+UNARY_NAMES = (
+    *("abs", "negate", "sign", "square", "floor", "ceil", "round", "reciprocal", "sqrt", "rsqrt", "not", "is_nan"),
+    *("exp", "expm1", "log", "log1p", "erf", "clamp", "logistic", "softplus", "gelu", "gelu_tanh", "hard_swish"),
+    *("hard_sigmoid", "leaky_relu", "elu", "sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan"),
+    *("asinh", "acosh", "atanh"),
+)
+BINARY_NAMES = (
+    *("add", "subtract", "multiply", "divide", "floor_divide", "floor_mod", "fmod", "power", "minimum", "maximum"),
+    *("squared_difference", "prelu", "atan2", "and", "or", "xor", "shift_left", "shift_right", "equal", "not_equal"),
+    *("less", "less_equal", "greater", "greater_equal"),
+)
 
 
 def _weights(replay: Replay, weights: Any, x: Tensor) -> Tensor:
@@ -82,6 +92,13 @@ def matmul(replay: Replay, a: Any, b: Any, *result: Any) -> Tensor:
     return replay.add(MatMul(_product_encoding(replay, left, *result)), left, _weights(replay, b, left))
 
 
+def _check_kernel(kernel: Tensor, x: Tensor, groups: int) -> None:
+    """Each framework orders a kernel's axes in its own way, so the message spells out this one."""
+    fits = kernel.rank == x.rank >= 1 and (isinstance(x.shape[-1], Dim) or kernel.shape[-1] * groups == x.shape[-1])
+    wanted = f"[outputs, *kernel, channels / groups], for {x.shape[-1] if x.rank else 0} channels in {groups} group(s)"
+    check(fits, f"the weights must be {wanted}, not {kernel.type}")
+
+
 def conv(
     replay: Replay, x: Tensor, weights: Any, bias: Any, geometry: tuple, groups: int | None, layout: str, *result: Any
 ) -> Tensor:
@@ -91,8 +108,8 @@ def conv(
     if groups is None:
         check(kernel.rank == x.rank - 1, f"the weights must be [*kernel, outputs], not {kernel.type}")
         kernel = compose.expand_axes(replay, compose.move_axis(replay, kernel, -1, 0), [-1])
-    check(kernel.rank == x.rank, f"the weights must be [outputs, *kernel, channels / groups], not {kernel.type}")
     (count,) = integers(x.shape[-1:] if groups is None else groups, 1, "groups")
+    _check_kernel(kernel, x, count)
     op = Conv(window(x, kernel.shape[1:-1], *geometry), count, _product_encoding(replay, x, *result))
     return in_layout(replay, replay.add(op, x, kernel, *_bias(replay, bias, x, kernel)), layout)
 
@@ -102,7 +119,8 @@ def conv_transpose(
 ) -> Tensor:
     x = channels_last(replay, x, layout)
     kernel = _weights(replay, weights, x)
-    check(kernel.rank == x.rank, f"the weights must be [outputs, *kernel, channels / groups], not {kernel.type}")
+    (count,) = integers(groups, 1, "groups")
+    _check_kernel(kernel, x, count)
     stride, dilation, padding, output_padding = geometry
     is_same = isinstance(padding, str) and padding == "same"
     taps = window(x, kernel.shape[1:-1], stride, dilation, "valid" if is_same else padding)
@@ -113,7 +131,7 @@ def conv_transpose(
         starts.append(larger(span - step, 0) // 2 if is_same else before)
         space.append(extra + (size * step if is_same else (size - 1) * step + span - before - after))
     inputs, output = [x, kernel, *_bias(replay, bias, x, kernel)], _product_encoding(replay, x, *result)
-    y = blocks.conv_transpose(replay, inputs, taps, tuple(starts), tuple(space), integers(groups)[0], output)
+    y = blocks.conv_transpose(replay, inputs, taps, tuple(starts), tuple(space), count, output)
     return in_layout(replay, y, layout)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 from numpy.typing import ArrayLike, DTypeLike
 
 from ulna.builder import arguments, arithmetic, rearranging
-from ulna.builder.recorder import Recorder, describe
+from ulna.builder.recorder import Recorder
 from ulna.builder.tensor import Tensor
 from ulna.errors import ModelError
 from ulna.ir.quantization import Quantization
@@ -26,8 +26,8 @@ class Builder(Recorder):
     """Builds a network call by call, for `ulna.load`.
 
     Each call infers its result's shape and type, and raises `ModelError` if its arguments do not fit. An array or a
-    number may stand for a constant. Axes may be negative. Where inputs are quantized, `output` is the result's
-    quantization, and its type is the first input's.
+    number may stand for weights, a bias or an operand. Axes may be negative. Where inputs are quantized, `output` is
+    the result's quantization, and its type is the first input's.
 
     Args:
         limits: Bounds on what the calls may ask for. `load` takes its own.
@@ -41,7 +41,7 @@ class Builder(Recorder):
             raise ModelError(f"an input needs a name of its own, not {name!r}")
         labels = [str(n) if isinstance(n, str) else n for n in shape] if isinstance(shape, list | tuple) else shape
         tensor = self._call("input", arguments.graph_input, name, labels, dtype, quantization)
-        self._inputs[name] = describe(name, tensor)
+        self._inputs[name] = self._described(name, tensor)
         return tensor
 
     def constant(self, value: ArrayLike, quantization: Output = None, *, dtype: DTypeLike | None = None) -> Tensor:
@@ -85,7 +85,7 @@ class Builder(Recorder):
         output: Output = None,
         dtype: DTypeLike | None = None,
     ) -> Tensor:
-        """A convolution over any number of axes. In either layout, weights are [outputs, *kernel, depth]."""
+        """A convolution over any number of axes. In both layouts, weights are [outputs, *kernel, channels / groups]."""
         geometry = (stride, dilation, padding)
         return self._call("conv", arithmetic.conv, x, weights, bias, geometry, groups, layout, output, dtype)
 

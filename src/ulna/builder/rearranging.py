@@ -99,11 +99,15 @@ def join(replay: Replay, parts: Any, axis: int, is_new_axis: bool, output: Quant
 
 def pad(replay: Replay, x: Tensor, widths: Any, mode: Any, value: float) -> Tensor:
     one_of(mode, ("constant", "edge", "reflect", "symmetric", "wrap"), "mode")
-    stored = None if value == 0 else float(value) if x.quantization else operand(replay, value, x).value.item()  # type: ignore[union-attr]
-    if stored is not None and (output := x.type.encoding(replay.request.rounding)):
-        check(not x.type.is_per_axis, f"{x.type} can only be padded with zero")
-        stored = output.store(np.float32(value) / output.scale).item()
+    stored = None if value == 0 else _stored_value(replay, value, x)
     return replay.add(Pad(margins(widths, x.rank, "the padding"), mode, stored), x)
+
+
+def _stored_value(replay: Replay, value: float, x: Tensor) -> Any:
+    if output := x.type.encoding(replay.request.rounding):
+        check(not x.type.is_per_axis, f"{x.type} can only be padded with zero")
+        return output.store(np.float32(value) / output.scale).item()
+    return np.asarray(operand(replay, value, x).value).item()
 
 
 def gather(replay: Replay, x: Any, indices: Any, axis: int) -> Tensor:

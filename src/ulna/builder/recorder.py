@@ -11,16 +11,19 @@ import numpy as np
 
 from ulna.builder.network import Call, Network, Reference, Replay
 from ulna.builder.tensor import FreeSize, Tensor
-from ulna.errors import ModelError, UnsupportedError
+from ulna.errors import InputError, ModelError, UnsupportedError
 from ulna.importers.source import Request, TensorInfo
 from ulna.ir.limits import Limits
 from ulna.ir.sizes import NeedsShapes
+from ulna.runtime.edges import described
 
 
 class Recorder:
     """Performs each call at once, for its types and errors, and keeps those that succeed."""
 
     def __init__(self, limits: Limits | None = None) -> None:
+        if not isinstance(limits, Limits | None):
+            raise InputError(f"limits must be a ulna.Limits, not {limits!r}")
         self._replay = Replay(Request(limits=limits or Limits()))
         self._calls: list[Call] = []
         self._inputs: dict[str, TensorInfo] = {}
@@ -37,8 +40,8 @@ class Recorder:
         for name, tensor in named.items():
             if not (name and isinstance(name, str) and isinstance(tensor, Tensor)):
                 raise ModelError(f"an output needs a name and a tensor, not {name!r} and {tensor!r}")
-        described = [(describe(name, tensor), self._recorded(tensor).number) for name, tensor in named.items()]
-        return Network(self._calls, list(self._inputs.values()), described)
+        results = [(self._described(name, tensor), self._recorded(tensor).number) for name, tensor in named.items()]
+        return Network(self._calls, list(self._inputs.values()), results)
 
     def _call(self, kind: str, function: Callable[..., Any], *arguments: Any) -> Tensor:
         (result,) = self._call_many(kind, function, *arguments)
@@ -51,7 +54,10 @@ class Recorder:
             results = self._replay.perform(call)
         except NeedsShapes as need:
             raise UnsupportedError(f"{name}: it needs a fixed size where there is a free one ({need})") from None
-        except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
+        except AttributeError as error:
+            given = type(error.obj).__name__
+            raise ModelError(f"{name}: it needs a Tensor, not {given}; make one with input or constant") from error
+        except (TypeError, ValueError, IndexError, OverflowError) as error:
             raise ModelError(f"{name}: an argument has the wrong type or form ({error})") from error
         self._counts[kind] += 1
         self._calls.append(replace(call, count=len(results)))
@@ -71,8 +77,5 @@ class Recorder:
             return np.array(argument, argument.dtype.newbyteorder("="), order="C")
         return argument
 
-
-def describe(name: str, tensor: Tensor) -> TensorInfo:
-    shape = tuple(size if isinstance(size, int) else str(size) for size in tensor.shape)
-    default = tuple(size if isinstance(size, int) else 1 for size in shape)
-    return TensorInfo(name, shape, tensor.dtype, tensor.quantization, default)
+    def _described(self, name: str, tensor: Tensor) -> TensorInfo:
+        return described(name, self._replay.results[self._recorded(tensor).number])
