@@ -3,9 +3,12 @@ site_description: Runs .tflite and .onnx models on machine code written for your
 
 theme:
   name: readthedocs
+  highlightjs: false  # It would be fetched from another site.
+
+extra_css: [tables.css]
 
 markdown_extensions:
-  - pymdownx.highlight: {use_pygments: false}
+  - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
   - tables
   - toc: {permalink: true}
@@ -19,9 +22,11 @@ plugins:
           options:
             filters: ["!^_"]
             heading_level: 3
+            inherited_members: true
             members_order: source
             show_bases: false
             show_root_heading: true
+            show_root_full_path: true
             show_source: false
 
 validation:

@@ -3,15 +3,19 @@
 import warnings
 from collections import defaultdict
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import onnx
+from flatbuffers import flexbuffers
 from onnx.backend.test.loader import load_model_tests
 
 from tests.packaging.onnx_samples import sample_models
 from tests.support.demo import ROOT
 from tests.support.tflite_cases import all_cases
+from tests.support.tflite_models import Op, Subgraph, ints, like, options, result, write
 from tests.support.tflite_programs import all_programs
+from tests.support.tflite_samples import sample
 from ulna import UnsupportedError
 from ulna.backends import opencl
 from ulna.backends.cpu import CpuBackend
@@ -44,7 +48,6 @@ backends. `reference` runs every operator here. `ulna inspect MODEL` tells where
 | no | It takes none |
 | Types | It takes the models whose first input has these types. "q" marks a quantized type |
 | Types with * | It takes some models of that type, and declines others for their attributes |
-| Empty | No test model holds the operator alone |
 """
 
 
@@ -117,9 +120,19 @@ def type_order(kind):
 def cell(taken):
     answers = set().union(*taken.values())
     if len(answers) < 2:
-        return "yes" if True in answers else "no" if answers else ""
+        return "yes" if True in answers else "no" if answers else "untested"
     kinds = sorted((kind for kind in taken if True in taken[kind]), key=type_order)
     return ", ".join(kind + "\\*" * (False in taken[kind]) for kind in kinds)
+
+
+def tflite_samples():
+    """Models of the operators that have no case, since LiteRT cannot serve as their oracle."""
+    window = {"data_format": "NDHWC", "ksize": [1, 2, 3, 2, 1], "strides": [1, 1, 2, 3, 1]}
+    for name, kind, padding in product(["AveragePool3D", "MaxPool3D"], ["float32", "q8"], ["SAME", "VALID"]):
+        x = sample(np.random.default_rng(0), kind, (1, 4, 5, 6, 3))
+        yield name, write(Subgraph([Op(name, [x], [like(x)], flexbuffers.Dumps(window | {"padding": padding}))]))
+    for name in ("RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL"):
+        yield name, write(Subgraph([Op(name, [ints(2, 3)], [result(np.float32)], options("Random"))]))
 
 
 def tflite_rows():
@@ -128,6 +141,8 @@ def tflite_rows():
     alone = {name for _, names in cases if len(names) == 1 for name in names}
     for case, names in cases:
         findings.add(names if len(names) == 1 else names - alone, graph_of(case.data, case.inputs))
+    for name, data in tflite_samples():
+        findings.add([name], graph_of(data, []))
     return [[name, entry.types, *findings.cells(name)] for name, entry in sorted(tflite.OPERATORS.items())]
 
 

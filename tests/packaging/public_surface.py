@@ -11,6 +11,7 @@ from pathlib import Path
 import click
 
 import ulna.compat
+from ulna.builder.arithmetic import BINARY_NAMES, UNARY_NAMES
 from ulna.cli import main
 
 PINNED = Path(__file__).with_name("public_surface.txt")
@@ -84,6 +85,8 @@ def surface():
     for module in public_modules():
         for name in sorted(module.__all__):
             lines += describe(f"{module.__name__}.{name}", getattr(module, name))
+    lines += [f"ulna.Builder.unary({name!r})" for name in sorted(UNARY_NAMES)]
+    lines += [f"ulna.Builder.binary({name!r})" for name in sorted(BINARY_NAMES)]
     for path, command in commands():
         lines += [f"$ {path}", *(f"$ {path} {describe_parameter(parameter)}" for parameter in command.params)]
     return [line for line in lines if not _INTERNAL.match(line)]

@@ -1,18 +1,28 @@
+import re
+
 import pytest
 
+import ulna
 from tests.packaging import operator_table, public_surface
 from tests.support.demo import ROOT
+from ulna import vision
 
 
 def test_the_operator_page_is_current():
     written = operator_table.PAGE.read_text(encoding="utf-8")
     assert written.splitlines() == operator_table.page().splitlines(), "run `make generated`"
+    assert "| untested |" not in written, "an operator needs a test model, or a sample for this page"
 
 
 def test_the_public_surface_is_as_pinned():
     pinned, found = set(public_surface.PINNED.read_text(encoding="utf-8").splitlines()), set(public_surface.surface())
     assert not pinned - found, "what is public must keep working; if it still does, run `make generated`"
     assert not found - pinned, "these are new; if users may rely on them for ever, run `make generated`"
+
+
+def test_the_reference_has_every_public_name_once():
+    listed = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.M)
+    assert sorted(listed) == sorted(f"{module.__name__}.{name}" for module in (ulna, vision) for name in module.__all__)
 
 
 @pytest.mark.parametrize(("path", "command"), list(public_surface.commands())[1:], ids=str)
