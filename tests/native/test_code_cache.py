@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -139,6 +140,17 @@ def test_a_user_without_a_home_folder(tmp_path):
     child = start("import pwd; pwd.getpwuid = {}.__getitem__", env=environment, cwd=tmp_path)
     assert child.communicate()[0] == ANSWER
     assert not list(tmp_path.iterdir())
+
+
+def test_a_tilde_in_the_cache_path_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("ULNA_CACHE", "~/kernels")
+    assert cache.Cache().write(KEY, b"code") and entries(tmp_path / "kernels")
+
+
+def test_a_system_without_owners_and_modes_has_no_cache(folder, monkeypatch):
+    monkeypatch.setattr(cache, "os", SimpleNamespace(name="nt", environ=os.environ, path=os.path))
+    assert not cache.Cache().write(KEY, b"code") and cache.Cache().read(KEY) is None
 
 
 def test_eight_processes_that_start_at_once(folder):

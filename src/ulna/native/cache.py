@@ -25,7 +25,7 @@ _TALLY = "written"  # a file with one byte for each block that was written since
 def folder() -> Path:
     """`ULNA_CACHE`, or the platform's cache for this user."""
     if chosen := os.environ.get("ULNA_CACHE"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))  # A Dockerfile or a service's settings leave a ~ as it is.
     import platformdirs
 
     try:
@@ -60,9 +60,12 @@ class Cache:
 
     def __init__(self) -> None:
         self.folder = folder()
-        self._has_place = self.folder.parts[:1] != (_NO_HOME,)
+        # Elsewhere, a file's owner and mode do not say who can write to it.
+        self._is_usable = os.name == "posix" and self.folder.parts[:1] != (_NO_HOME,)
 
     def read(self, key: str) -> bytes | None:
+        if not self._is_usable:
+            return None
         try:
             with open(self.folder / f"{key}.code", "rb", opener=_open) as file:
                 status = os.fstat(file.fileno())
@@ -76,7 +79,7 @@ class Cache:
 
     def write(self, key: str, content: bytes) -> bool:
         """Says whether the entry is now stored."""
-        if not self._has_place:
+        if not self._is_usable:
             return False
         path, entry = self.folder / f"{key}.code", _digest(key, content) + content
         partial = Path(f"{path}.{os.getpid()}-{threading.get_ident()}")

@@ -14,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
+import llvmlite
+
 from ulna.codegen.isa import Isa
 from ulna.errors import UlnaError
 from ulna.native.cores import usable_cores
@@ -23,18 +25,25 @@ _MODULES_PER_WORKER = 6  # Starting one costs as much as compiling these.
 _ATTEMPTS = 3
 
 
+def _python() -> str:
+    """An interpreter like this one. In a program that embeds or freezes Python, `sys.executable` is that program."""
+    if not getattr(sys, "frozen", False):
+        if "python" in Path(sys.executable or "").name.lower():
+            return sys.executable
+        installed = Path(sys.base_exec_prefix, "bin", f"python{sys.version_info.major}.{sys.version_info.minor}")
+        if installed.is_file():
+            return str(installed)
+    raise UlnaError('this program has no Python interpreter to compile kernels with; use backends=["reference"]')
+
+
 class _Worker:
     def __init__(self) -> None:
+        script, packages = Path(__file__).with_stem("worker"), Path(llvmlite.__file__).parents[1]
+        command = [_python(), "-P", "-S", str(script), str(packages)]
         self._errors: IO[bytes] | None = None
         with contextlib.suppress(OSError):  # Where no folder can be written, its errors go to this process's own.
             self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-S", str(Path(__file__).with_name("worker.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._errors,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        )
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._errors)
 
     def compile(self, request: bytes) -> bytes | None:
         """None if the worker is gone."""
@@ -91,7 +100,7 @@ def _take_worker() -> _Worker:
     try:
         return _Worker()
     except OSError as error:
-        raise UlnaError(f"cannot start a compile worker with {sys.executable}: {error}") from None
+        raise UlnaError(f"cannot start a compile worker: {error}") from None
 
 
 def compile_module(isa: Isa, text: str) -> bytes:

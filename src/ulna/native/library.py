@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import mmap
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
@@ -24,9 +26,16 @@ libc = ctypes.CDLL(None, use_errno=True) if os.name == "posix" else None
 @functools.cache
 def _generator_digest() -> str:
     """Covers all that turns a spec into an image, so that no change to it finds stale code."""
-    native = Path(__file__).parent
-    sources = [*sorted(Path(ulna.codegen.__file__).parent.rglob("*.py")), native / "worker.py", native / "linker.py"]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources) + llvmlite.__version__.encode()).hexdigest()
+    here = Path(__file__)  # Its suffix is .pyc where only compiled modules are installed, as on some boards.
+    generators = sorted(Path(ulna.codegen.__file__).parent.rglob(f"*{here.suffix}"))
+    try:
+        sources = [path.read_bytes() for path in (*generators, here.with_stem("worker"), here.with_stem("linker"))]
+    except OSError:
+        raise UlnaError(
+            "the cpu backend needs Ulna installed as files, not in an archive or a frozen program; "
+            'install it with pip, or use backends=["reference"]'
+        ) from None
+    return hashlib.sha256(b"".join(sources) + llvmlite.__version__.encode()).hexdigest()
 
 
 def images_for(
@@ -50,19 +59,33 @@ def images_for(
     return [image for image in images.values() if image is not None]
 
 
+def _flush_instructions(start: int, size: int) -> None:
+    """On Arm, the instruction cache does not see what was written as data."""
+    if sys.platform == "darwin":
+        ctypes.CDLL(None).sys_icache_invalidate(ctypes.c_void_p(start), ctypes.c_size_t(size))
+    else:
+        # Without GCC's library this falls to Linux, which flushes a new page when it first becomes executable.
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL("libgcc_s.so.1")["__clear_cache"](ctypes.c_void_p(start), ctypes.c_void_p(start + size))
+
+
 class Library:
     """Images in executable memory, which is unmapped when this object goes. It is never writable and executable."""
 
     def __init__(self, images: Sequence[bytes]) -> None:
         assert libc
         padded = [image + bytes(-len(image) % ALIGNMENT) for image in images]
-        self._memory = mmap.mmap(-1, sum(map(len, padded)), mmap.MAP_PRIVATE)
+        size = sum(map(len, padded))
+        try:
+            self._memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise UlnaError(f"there is no memory for the model's code: {error.strerror}") from None
         start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
         self.addresses = []
         for image in padded:
             self.addresses.append(start + self._memory.tell())
             self._memory.write(image)
-        # On Arm, the kernel brings the instruction cache up to date when a page becomes executable.
-        if libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(len(self._memory)), mmap.PROT_READ | mmap.PROT_EXEC):
+        _flush_instructions(start, size)
+        if libc.mprotect(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.PROT_READ | mmap.PROT_EXEC):
             reason = os.strerror(ctypes.get_errno())
             raise UlnaError(f'this system does not let Ulna run generated code ({reason}); use backends=["reference"]')

@@ -2,6 +2,7 @@
 
 LLVM aborts on some input, leaks, and holds a lock that a fork would inherit, so it never runs in the user's
 process. This file is run as a script and imports nothing of Ulna, which keeps a worker small and quick to start.
+Its one argument is the folder that holds llvmlite.
 
 Each message is a 64-bit length and that many bytes. A request is a line with the triple, processor and features,
 and then the IR. The worker exits when it has had nothing to do for a moment.
@@ -29,7 +30,7 @@ def _machine(target: str) -> Any:
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, reloc="pic", codemodel="small")
 
 
-def compile_request(request: str) -> bytes:
+def _compile(request: str) -> bytes:
     import llvmlite.binding as llvm
 
     target, _, text = request.partition("\n")
@@ -48,10 +49,11 @@ def compile_request(request: str) -> bytes:
 
 
 def main() -> None:
+    sys.path.append(sys.argv[1])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     source, sink = sys.stdin.buffer, sys.stdout.buffer
     while select.select([source], [], [], IDLE_SECONDS)[0] and (header := source.read(8)):
-        reply = compile_request(source.read(struct.unpack("<Q", header)[0]).decode())
+        reply = _compile(source.read(struct.unpack("<Q", header)[0]).decode())
         sink.write(struct.pack("<Q", len(reply)) + reply)
         sink.flush()
 
