@@ -6,11 +6,7 @@ import numpy as np
 import pytest
 
 import ulna
-from tests.support.onnx_models import assert_agrees, build, floats, imported, integers, single, titles
-
-
-def ints(*values):
-    return np.array(values, np.int64)
+from tests.support.onnx_models import assert_agrees, build, floats, imported, integers, ints, single, titles
 
 
 def agree(*arguments, **attributes):

@@ -68,6 +68,10 @@ def titles(graph):
     return [node.op.title for node in graph.walk()]
 
 
+def ints(*values):
+    return np.array(values, np.int64)
+
+
 def floats(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 

@@ -14,8 +14,9 @@ from ulna.ir.graph import Graph, Node, Tensor
 from ulna.ir.limits import Limits, check_limit, check_type
 from ulna.ir.op import Op, Types, evaluate_all, infer_all
 from ulna.ir.quantization import Quantization
-from ulna.ir.sizes import LARGEST_SIZE, Dim, NeedsShapes, Shape, Size, bounds, is_fixed, substitute
-from ulna.ir.types import TensorType
+from ulna.ir.sizes import LARGEST_SIZE, Dim, NeedsShapes, Shape, Size, bounds, is_fixed, require_at_least, substitute
+from ulna.ir.types import INT32, INT64, TensorType
+from ulna.ops.conversion import Cast
 from ulna.ops.movement import Concat, Movement
 from ulna.ops.shapes import ReadSizes, SizeValues
 from ulna.ops.window import Windowed
@@ -170,6 +171,8 @@ class Emitter:
         """
         if tensor.value is None:
             self.ask_for(tensor)
+            if not is_fixed(tensor.shape):
+                raise NeedsShapes(f"{what} may be a small input once its shape is known")
             raise UnsupportedError(f"{what} must be a constant or a small input, but is computed while the model runs")
         return tensor.value
 
@@ -190,8 +193,11 @@ class Emitter:
             raise ModelError(f"{what} must hold integers, not {tensor.dtype}")
         if (value := self.known(tensor)) is not None:
             return tuple(value.ravel().tolist())
-        if (node := tensor.producer) and isinstance(node.op, Concat) and tensor.rank == 1:
-            # Its known parts stay known, so that kernels can bake them in and a -1 keeps its meaning.
+        node = tensor.producer
+        if node and isinstance(node.op, Cast) and (node.inputs[0].dtype, tensor.dtype) == (INT32, INT64):
+            return self.sizes_of(node.inputs[0], what, least)  # TensorFlow computes its shapes in int32.
+        if node and isinstance(node.op, Concat) and tensor.rank == 1:
+            # Its known parts stay known, so that kernels can bake them in.
             return tuple(size for part in node.inputs for size in self.sizes_of(part, what, least))
         if inputs := self._sources(tensor)[0]:
             raise NeedsValues(inputs)
@@ -201,7 +207,7 @@ class Emitter:
             symbols = tuple(self.symbol(f"{tensor.name or 'size'}[{index}]", least) for index in range(count))
             self.add_many(ReadSizes(symbols), tensor)
             self._read_sizes[tensor] = symbols
-        return self._read_sizes[tensor]
+        return tuple(require_at_least(size, least, what) for size in self._read_sizes[tensor])
 
     def _sources(self, tensor: Tensor) -> tuple[set[str] | None, bool]:
         """The small inputs that decide a tensor (None if other data does too), and whether free sizes do."""

@@ -109,7 +109,8 @@ class Conv(Windowed):
         check(x.rank == weights.rank >= 3, "{} cannot be the weights for {}", weights, x)
         check(weights.shape[1:-1] == self.window.kernel, "{} does not have a {} kernel", weights, self.window.kernel)
         outputs = weights.shape[0]
-        check(self.groups >= 1 and outputs % self.groups == 0, "{} outputs do not form {} groups", outputs, self.groups)
+        is_even = self.groups == 1 or (self.groups > 1 and int(outputs) % self.groups == 0)
+        check(is_even, "{} outputs do not form {} groups", outputs, self.groups)
         require_equal(x.shape[-1], weights.shape[-1] * self.groups, "the channels of the input and the weights")
         shape = (x.shape[0], *self.window.output_space(x.shape[1:-1]), outputs)
         return _result(shape, (x, weights, *bias), self.output)

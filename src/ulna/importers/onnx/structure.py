@@ -79,7 +79,7 @@ class FileGraph:
         stored |= {tensor.values.name: Stored(tensor) for tensor in proto.sparse_initializer}
         # An initializer that is also listed as an input is a default that nobody overrides, so it is a constant.
         inputs = [text(info.name) for info in proto.input if info.name not in stored]
-        types = {info.name: info.type for info in (*proto.value_info, *proto.output)}
+        types = {info.name: info.type for info in (*proto.input, *proto.value_info, *proto.output)}
         return cls(inputs, [text(info.name) for info in proto.output], list(map(FileNode, proto.node)), stored, types)
 
     def walk(self) -> Iterator[FileNode]:
@@ -94,7 +94,8 @@ class Function:
     """An operator that is spelled in other operators, by the file or by the standard."""
 
     def __init__(self, proto: FunctionProto, defaults: Mapping[str, AttributeProto] | None = None) -> None:
-        self.body = FileGraph(list(proto.input), list(proto.output), list(map(FileNode, proto.node)))
+        types = {info.name: info.type for info in proto.value_info}
+        self.body = FileGraph(list(proto.input), list(proto.output), list(map(FileNode, proto.node)), {}, types)
         self.opsets = opsets_of(proto.opset_import)
         self.defaults = {**(defaults or {}), **{attribute.name: attribute for attribute in proto.attribute_proto}}
 

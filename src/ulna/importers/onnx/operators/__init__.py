@@ -17,5 +17,6 @@ from ulna.importers.onnx.operators import (  # noqa: F401
     reduction,
     resize,
     sampling,
+    shapes,
     signal,
 )

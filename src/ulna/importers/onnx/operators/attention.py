@@ -107,8 +107,8 @@ def matmul_bits(
         call.integer("block_size"),
         call.integer("bits", 4),
     )
-    if groups or bits not in (2, 4, 8):
-        raise UnsupportedError("only weights of 2, 4 or 8 bits, in consecutive blocks, are implemented")
+    if groups or bits not in (2, 4, 8) or call.flag("weight_prepacked"):
+        raise UnsupportedError("weights must have 2, 4 or 8 bits, lie in consecutive blocks, and not be prepacked")
     check(min(depth, outputs, block) > 0, "its sizes must be positive")
     check_limit(call.emit.limits, "memory", 4 * outputs * (depth + block), "the size in bytes of the widened weights")
     blocks = int(ceil_div(depth, block))

@@ -31,13 +31,20 @@ class _Closure:
         """`tensors` are the graph's own inputs, followed by what stands for `self.tensors`."""
         own = len(tensors) - len(self._names)
         check(own == len(graph.inputs), "its subgraph has {} inputs, but is given {}", len(graph.inputs), own)
-        given = {**self._constants, **dict(zip(self._names, tensors[own:])), **dict(zip(graph.inputs, tensors))}
+        outer = {**self._constants, **dict(zip(self._names, tensors[own:]))}
+        given = {name: outer[name] for name in graph.captured} | dict(zip(graph.inputs, tensors))
         return self._scope.run_subgraph(emit, graph, given)
 
 
 def _flag(emit: Emitter, x: Tensor) -> Tensor:
     check(x.dtype == BOOL, "a condition must be bool, not {}", x.dtype)
     return reshape(emit, x, ())
+
+
+def _as_declared(emit: Emitter, graph: FileGraph, index: int, x: Tensor) -> Tensor:
+    """A body may take the number of its turn, and its condition, as vectors of one element."""
+    declared = graph.declared_types[graph.inputs[index]].tensor_type.shape
+    return reshape(emit, x, [1] * len(declared.dim))
 
 
 @translates("If")
@@ -57,6 +64,7 @@ def if_(call: Call, condition: Tensor) -> list[Tensor]:
 def loop(call: Call, most: Tensor | None = None, condition: Tensor | None = None, *initial: Tensor) -> list[Tensor]:
     check(all(initial), "a carried value is left out")
     closure, graph, count = _Closure(call), call.graph("body"), len(initial)
+    check(len(graph.inputs) == count + 2, "its body has {} inputs, but is given {}", len(graph.inputs), count + 2)
     check(len(graph.outputs) > count, "its body gives too few values")
     limits = [reshape(call.emit, most, ())] if most else []
 
@@ -67,7 +75,8 @@ def loop(call: Call, most: Tensor | None = None, condition: Tensor | None = None
     def turn(emit: Emitter, tensors: list[Tensor]) -> list[Tensor]:
         turns, *passed = tensors[: len(tensors) - len(limits)]
         yes = emit.constant(True)  # A turn is taken only while the condition holds.
-        wish, *results = closure.run(graph, emit, [turns, yes, *passed])
+        counters = [_as_declared(emit, graph, index, x) for index, x in enumerate((turns, yes))]
+        wish, *results = closure.run(graph, emit, [*counters, *passed])
         if any(before.rank != after.rank for before, after in zip(passed[:count], results)) and emit is not call.emit:
             raise UnsupportedError("a carried value changes its rank")
         after = Arithmetic(emit).add(turns, 1)

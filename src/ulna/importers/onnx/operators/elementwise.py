@@ -15,7 +15,7 @@ from ulna.importers.onnx.tensors import dtype_of
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.quantization import Encoding
-from ulna.ops.compose import cast
+from ulna.ops.compose import cast, expand_axes
 from ulna.ops.elementwise import Binary, Unary
 
 _SAME_NAME = "Abs Sign Floor Ceil Round Reciprocal Sqrt Exp Erf Softplus Sin Cos Tan Sinh Cosh Tanh"
@@ -26,7 +26,7 @@ _UNARY = {name: name.lower() for name in f"{_SAME_NAME} Asin Acos Atan Asinh Aco
     "Expm1": "expm1",
     "Log1p": "log1p",
 }
-_ARITHMETIC = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide", "PRelu": "prelu"}
+_ARITHMETIC = {"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide"}
 _LOGIC = {
     **{name: name.lower().removeprefix("bitwise") for name in "And Or Xor BitwiseAnd BitwiseOr BitwiseXor".split()},  # noqa: SIM905
     **{name: name.lower() for name in ("Equal", "Less", "Greater")},
@@ -69,10 +69,12 @@ def relu(call: Call, x: Tensor) -> Tensor:
     return activate(call, "clamp", x, 0.0, math.inf)
 
 
-@translates("Clip", takes="real", commutes=True)
+@translates("Clip", takes="real", commutes=True, keeps_half=True)
 def clip(call: Call, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     given = [end and call.real(end) for end in (low, high)]
-    ends = [call.number("min", -math.inf), call.number("max", math.inf)]
+    # A bound that is left out is the type's largest number, so no infinity passes.
+    largest = float(np.finfo(x.dtype).max) if x.type.is_float else math.inf
+    ends = [call.number("min", -largest), call.number("max", largest)]
     if all(end is None or (end.value is not None and end.value.size == 1) for end in given):
         ends = [default if end is None else call.single(end, "a bound") for end, default in zip(given, ends)]
         if not any(map(math.isnan, ends)) and ends[0] <= ends[1]:
@@ -142,6 +144,13 @@ def is_inf(call: Call, x: Tensor) -> Tensor:
 def arithmetic(call: Call, a: Tensor, b: Tensor) -> Tensor:
     _refuse_old_broadcast(call)
     return combine(call, _ARITHMETIC[call.op_type], a, b, call.wanted)
+
+
+@translates("PRelu", takes="real")
+def prelu(call: Call, x: Tensor, slope: Tensor) -> Tensor:
+    if call.opset < 7 and slope.rank == 1:  # There is one slope for each channel, where later opsets broadcast.
+        slope = expand_axes(call.emit, slope, range(1, x.rank - 1))
+    return combine(call, "prelu", x, slope, call.wanted)
 
 
 @translates(*_LOGIC)

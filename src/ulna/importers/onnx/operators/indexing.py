@@ -100,7 +100,8 @@ def one_hot(call: Call, indices: Tensor, depth: Tensor, values: Tensor) -> Tenso
     count = call.size(cast(emit, depth, INT64), "the depth")
     axis = check_axis(call.integer("axis", -1), indices.rank + 1)
     hot = expand_axes(emit, cast(emit, indices, INT64), [axis])
-    hot = call.select(call.binary("less", hot, 0), call.add(hot, count), hot)
+    if call.opset >= 11:  # Before that, a negative index is out of range.
+        hot = call.select(call.binary("less", hot, 0), call.add(hot, count), hot)
     off, on = split(emit, reshape(emit, values, [2]), 0, [1, 1])
     return call.select(call.binary("equal", hot, call.positions(count, axis, hot.rank)), on, off)
 
@@ -156,6 +157,8 @@ def non_max_suppression(
         centres, sides = split(emit, boxes, 2, [2, 2])
         halves = call.multiply(sides, 0.5)
         boxes = concat(emit, [call.subtract(centres, halves), call.add(centres, halves)], 2)
+    if least is None:  # Every box takes part, even one whose score is masked with minus infinity.
+        scores = call.binary("maximum", scores, float(np.finfo(FLOAT32).min))
     settings = (
         most or call.scalar(0, INT64),
         overlap or call.scalar(0, FLOAT32),

@@ -1,4 +1,4 @@
-"""Operators that read shapes, and those that move elements by a fixed rule."""
+"""Operators that move elements by a fixed rule."""
 
 from __future__ import annotations
 
@@ -12,20 +12,15 @@ from ulna.ir.graph import Tensor
 from ulna.ir.op import check, check_axis
 from ulna.ir.sizes import (
     LARGEST_SIZE,
-    Dim,
-    NeedsShapes,
     Size,
     bounds,
     ceil_div,
     larger,
-    product,
     require_at_least,
     require_equal,
     smaller,
 )
-from ulna.ir.types import INT64
 from ulna.ops import blocks, compose
-from ulna.ops.elementwise import broadcast_shapes
 from ulna.ops.movement import Pad
 
 
@@ -44,16 +39,6 @@ def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
     return counted
 
 
-@translates("Shape", keeps_half=True, takes="any", widens=True)
-def shape_of(call: Call, x: Tensor) -> Tensor:
-    return call.emit.size_values(x.shape[call.integer("start", 0) : call.integer("end", x.rank)], INT64)
-
-
-@translates("Size", keeps_half=True, takes="any", widens=True)
-def size_of(call: Call, x: Tensor) -> Tensor:
-    return call.emit.size_values([x.type.size], INT64, ())
-
-
 @translates("Identity", moves="first", widens=True)
 def identity(call: Call, x: Tensor) -> Tensor:
     return x
@@ -66,41 +51,6 @@ def dropout(call: Call, x: Tensor, ratio: Tensor | None = None, training: Tensor
     if not call.gives(1):
         return [x]
     return [x, compose.broadcast(call.emit, call.scalar(1, bool if call.opset >= 10 else call.real(x).dtype), x.shape)]
-
-
-@translates("Reshape", moves="first")
-def reshape(call: Call, x: Tensor, target: Tensor | None = None) -> Tensor:
-    sizes = list(call.shape(target) if target else call.integers("shape"))
-    if not call.flag("allowzero"):
-        check(0 not in sizes[x.rank :], "a 0 in {} has no size of {} to copy", sizes, x.type)
-        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
-    return compose.reshape(call.emit, x, sizes)
-
-
-@translates("Flatten", moves="first")
-def flatten(call: Call, x: Tensor) -> Tensor:
-    axis = call.integer("axis", 1)
-    check(-x.rank <= axis <= x.rank, "axis {} is out of range for rank {}", axis, x.rank)
-    return compose.reshape(call.emit, x, (product(x.shape[:axis]), product(x.shape[axis:])))
-
-
-@translates("Squeeze", moves="first")
-def squeeze(call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
-    axes = call.axes(given)
-    if axes is None:
-        if any(isinstance(size, Dim) and bounds(size)[0] <= 1 for size in x.shape):
-            raise NeedsShapes("which sizes are 1 decides the rank of a Squeeze")
-        axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
-    for axis in axes:
-        require_equal(x.shape[check_axis(axis, x.rank)], 1, "the size of the squeezed axis {} and one", axis)
-    return compose.squeeze_axes(call.emit, x, axes)
-
-
-@translates("Unsqueeze", moves="first")
-def unsqueeze(call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
-    axes = call.axes(given)
-    check(axes is not None, "the axes are missing")
-    return compose.expand_axes(call.emit, x, axes or ())
 
 
 @translates("Transpose", moves="first")
@@ -161,11 +111,6 @@ def _slice_range(length: Size, start: Size, stop: Size, step: int) -> tuple[Size
     return compose.slice_range(length, start, None if is_open else stop, step)
 
 
-@translates("Expand", moves="first")
-def expand(call: Call, x: Tensor, target: Tensor) -> Tensor:
-    return compose.broadcast(call.emit, x, broadcast_shapes(x.shape, call.shape(target)))
-
-
 @translates("Tile", moves="first")
 def tile(call: Call, x: Tensor, repeats: Tensor) -> Tensor:
     return compose.tile(call.emit, x, call.emit.sizes_of(repeats, "the repeats", 0))
@@ -203,7 +148,7 @@ def _crop(call: Call, x: Tensor, pads: Sequence[tuple[Size, Size]]) -> tuple[Ten
         is_growing = bounds(before)[0] >= 0 and bounds(after)[0] >= 0
         kept = larger(size + smaller(before, 0) + smaller(after, 0), 0)
         front = before if is_growing else smaller(larger(before, 0), size + before + after)
-        starts.append(larger(-before, 0))
+        starts.append(smaller(larger(-before, 0), size))
         sizes.append(kept)
         widths.append((front, size + before + after - kept - front))
     return compose.view(call.emit, x, starts, sizes), tuple(widths)

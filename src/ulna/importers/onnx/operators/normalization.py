@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -88,6 +89,8 @@ def layer_norm(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None = None)
 
 @translates("RMSNormalization", "SimplifiedLayerNormalization", keeps_half=True)
 def rms_norm(call: Call, x: Tensor, scale: Tensor) -> Tensor:
+    if call.gives(1):
+        raise UnsupportedError("its statistics serve training, which is not implemented")
     axis = call.axis(x, -1)
     y = _normalize_from(call, "rms", _widened(call, x), x.shape[:axis], product(x.shape[axis:]))
     factor = _widened(call, scale)
@@ -99,7 +102,7 @@ def lp_norm(call: Call, x: Tensor) -> Tensor:
     axis, order = call.axis(x, -1), call.integer("p", 2)
     check(order in (1, 2) and x.type.is_float, "it takes floats and an order of 1 or 2, not {} and {}", x.dtype, order)
     if order == 2:
-        op = Normalize("l2", float(np.finfo(np.promote_types(x.dtype, FLOAT32)).tiny))
+        op = Normalize("l2", math.sqrt(np.finfo(x.dtype).tiny))  # The squares of a shorter vector underflow.
         return move_axis(call.emit, call.emit.add(op, move_axis(call.emit, x, axis, -1)), -1, axis)
     norm = reduce(call.emit, call.unary("abs", x), "sum", [axis], True)
     return call.select(call.binary("equal", norm, 0), 0, call.divide(x, norm))

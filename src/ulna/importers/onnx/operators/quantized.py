@@ -130,7 +130,7 @@ def operand(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None, axi
     """An input of a QLinear operator, under its scale and zero point. Several scales run along `axis`."""
     check(zero_point is None or zero_point.dtype == x.dtype, "the zero point must be {}, like its tensor", x.dtype)
     check(x.dtype.kind in "iu" and x.dtype.itemsize <= 2, "it takes 8-bit or 16-bit integers, not {}", x.dtype)
-    if axis is None and scale.type.size != 1:
+    if axis is None and int(scale.type.size) != 1:
         raise UnsupportedError("only weights may have several scales")
     points = call.value(zero_point, "a zero point") if zero_point else None
     return labelled(call.emit, x, quantization_of(call.value(scale, "a scale"), points, axis or 0, x.rank))
@@ -138,7 +138,7 @@ def operand(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None, axi
 
 def result(call: Call, scale: Tensor, zero_point: Tensor | None, dtype: np.dtype) -> Encoding:
     """How a QLinear operator stores its result. `dtype` holds where there is no zero point."""
-    if scale.type.size != 1:
+    if int(scale.type.size) != 1:
         raise UnsupportedError("only weights may have several scales")
     points = call.value(zero_point, "a zero point") if zero_point else None
     return Encoding(zero_point.dtype if zero_point else dtype, quantization_of(call.value(scale, "a scale"), points))

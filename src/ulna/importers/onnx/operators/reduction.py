@@ -57,9 +57,10 @@ def reduction(call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
 def reduce_mapped(call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
     before = {"ReduceL1": "abs", "ReduceLogSum": None}.get(call.op_type, "square")
     after = {"ReduceL2": "sqrt", "ReduceLogSum": "log"}.get(call.op_type)
-    terms = call.unary(before, x) if before else x
+    values = _as_float(call, x) if after else x
+    terms = call.unary(before, values) if before else values
     total = reduce(call.emit, terms, "sum", reduced_axes(call, x, given), call.flag("keepdims", True))
-    return cast(call.emit, call.unary(after, _as_float(call, total)), x.dtype) if after else total
+    return cast(call.emit, call.unary(after, total), x.dtype) if after else total
 
 
 def _as_float(call: Call, x: Tensor) -> Tensor:
@@ -89,7 +90,7 @@ def arg_reduce(call: Call, x: Tensor) -> Tensor:
 
 def _rows(call: Call, x: Tensor, opset: int) -> tuple[Tensor, int]:
     """Before opset 13, softmax runs over its axis and all those after it."""
-    axis = call.axis(x, -1 if opset >= 13 else 1)
+    axis = call.axis(x, -1 if opset >= 13 or call.op_type == "QLinearSoftmax" else 1)
     if opset >= 13:
         return x, axis
     return reshape(call.emit, x, (*x.shape[:axis], product(x.shape[axis:]))), axis

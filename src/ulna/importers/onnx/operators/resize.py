@@ -16,7 +16,7 @@ from ulna.importers.onnx.operators.movement import channels_first, channels_last
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
-from ulna.ir.sizes import Dim, Size, require_at_least
+from ulna.ir.sizes import Dim, Size, fixed, require_at_least
 from ulna.ir.types import FLOAT32, INT64
 from ulna.ops.compose import cast, expand_axes, reduce, reshape, squeeze_axes
 from ulna.ops.indexing import Gather
@@ -89,7 +89,7 @@ def resize(
     named = distinct_axes(call.integers("axes", ()) or range(x.rank), x.rank)
     changed = _changed_axes(call, [x.shape[axis] for axis in named], scales, sizes)
     if method.coordinates == "tf_crop_and_resize":
-        check(roi and roi.type.size == 2 * len(named), "the region needs a start and an end for each axis")
+        check(roi and int(roi.type.size) == 2 * len(named), "the region needs a start and an end for each axis")
         assert roi
         ends = call.value(roi, "the region").reshape(2, -1).T.tolist()
         changed = [replace(axis, region=tuple(region)) for axis, region in zip(changed, ends)]
@@ -98,9 +98,9 @@ def resize(
 
 
 def _changed_axes(call: Call, lengths: list[Size], scales: Tensor | None, sizes: Tensor | None) -> list[_Axis]:
-    given = [tensor for tensor in (scales, sizes) if tensor and tensor.type.size != 0]
+    given = [tensor for tensor in (scales, sizes) if tensor and int(tensor.type.size) != 0]
     check(len(given) == 1, "it needs either scales or sizes")
-    check(given[0].shape == (len(lengths),), "{} does not fit {} axes", given[0].type, len(lengths))
+    check(fixed(given[0].shape) == (len(lengths),), "{} does not fit {} axes", given[0].type, len(lengths))
     if given[0] is scales:
         return list(map(_scaled_axis, lengths, call.value(call.real(given[0]), "the scales").tolist()))
     wanted = call.shape(given[0])

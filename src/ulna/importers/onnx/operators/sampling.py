@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 
+from ulna.errors import UnsupportedError
 from ulna.importers.onnx.call import Call
 from ulna.importers.onnx.operators.movement import channels_first, channels_last
 from ulna.importers.onnx.operators.pooling import window_over
@@ -19,12 +20,14 @@ from ulna.ops.indexing import Gather, ScatterElements
 _CUBIC_SHARPNESS = -0.75
 
 
-@translates("GridSample", "com.microsoft.GridSample", note="over one to three spatial axes")
+@translates("GridSample", "com.microsoft.GridSample", note="floats, over one to three spatial axes")
 def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
     emit, space = call.emit, x.shape[2:]
     check(x.rank == grid.rank > 2, "{} is not a grid over {}", grid.type, x.type)
     require_equal(grid.shape[-1], len(space), "the counts of coordinates and spatial axes")
-    check(x.type.is_float and grid.type.is_float and len(space) <= 3, "{} cannot be sampled", x.type)
+    check(grid.type.is_float, "the grid must hold floats, not {}", grid.dtype)
+    if not x.type.is_float or len(space) > 3:
+        raise UnsupportedError(f"only floats over one to three spatial axes are sampled, not {x.type}")
     coordinates = split(emit, grid, -1, [1] * len(space))[::-1]
     pixels = reshape(emit, channels_last(call, x), (x.shape[0], product(space), x.shape[1]))
     terms = []
