@@ -50,7 +50,7 @@ def load(
     extra_outputs: Sequence[str] = (),
     device: str | int | None = None,
     half_precision: bool = False,
-    queue_size: int = QUEUE_SIZE,
+    queue_size: int = 64,
 ) -> Model:
     """Reads a TFLite or ONNX model, and compiles it for this processor.
 

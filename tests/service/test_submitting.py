@@ -95,6 +95,16 @@ def test_a_callback_that_exits_strands_no_run(gate):
     assert gate.model.submit([2]).result(20)["y"] == 6
 
 
+def test_a_signal_handler_may_close_a_model_in_the_middle_of_a_submit():
+    model = ulna.load(mirror())
+    model.submit([[1, 2, 3, 4]]).result()
+    model._submissions.drain()
+    with model._submissions._changed:  # as if `submit` were interrupted while it held the queue
+        model.close()
+    with pytest.raises(ulna.UlnaError, match="is closed"):
+        model.submit([[1, 2, 3, 4]])
+
+
 def test_a_cancelled_run_gives_up_its_place_in_the_queue(gate):
     gate.hold()
     first, _ = gate.model.submit([1]), gate.model.submit([2])

@@ -27,8 +27,6 @@ class Quantization:
     zero_point: int | tuple[int, ...] = 0
     axis: int | None = None
 
-    holds_no_sizes: ClassVar[bool] = True
-
     def __post_init__(self) -> None:
         scales, zero_points = _as_vectors(self.scale, self.zero_point)
         valid = np.isfinite(scales) & (scales > 0)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from ulna.errors import ModelError
+from ulna.ir.quantization import Quantization
 
 LARGEST_SIZE = 2**31 - 1
 
@@ -314,13 +315,18 @@ def symbols_of(sizes: Iterable[Size]) -> frozenset[int]:
 
 
 def substitute(value: _T, kinds: type | tuple[type, ...], replace: Callable[[Any], Any]) -> _T:
-    """Copies nested tuples and frozen dataclasses, passing every instance of `kinds` through `replace`."""
+    """Copies nested tuples and frozen dataclasses, passing every instance of `kinds` through `replace`.
+
+    It does not look into a quantization, or into a class that sets `holds_no_sizes`.
+    """
     if isinstance(value, kinds):
         return replace(value)
     if type(value) is tuple:
         return tuple([substitute(item, kinds, replace) for item in value])  # type: ignore[return-value, attr-defined]
     parameters = getattr(value, "__dataclass_params__", None)
-    if parameters is None or not parameters.frozen or getattr(value, "holds_no_sizes", False):
+    if parameters is None or not parameters.frozen:
+        return value
+    if isinstance(value, Quantization) or getattr(value, "holds_no_sizes", False):
         return value
     names = [field.name for field in dataclasses.fields(value)]  # type: ignore[arg-type]
     return type(value)(**{name: substitute(getattr(value, name), kinds, replace) for name in names})

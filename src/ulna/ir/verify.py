@@ -1,4 +1,4 @@
-"""Checks that a graph is well formed."""
+"""Checks that a whole graph is well formed, for tests of what makes one. A load checks each node and patch instead."""
 
 from ulna.errors import ModelError
 from ulna.ir.graph import Graph, Tensor

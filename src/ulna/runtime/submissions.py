@@ -17,6 +17,7 @@ from ulna.runtime.forks import repair_after_fork
 
 _PRIORITIES = ("high", "medium", "low")
 _LINGER_SECONDS = 0.05  # A thread ends when it has had no work for this long, so an idle model has none.
+_JOIN_SECONDS = 1  # A signal handler that closes a model may have interrupted `put`, whose lock the threads need.
 
 _log = logging.getLogger("concurrent.futures")  # where a future reports its callbacks' other errors
 
@@ -114,7 +115,7 @@ class Submissions:
             if _claim(future):
                 future.set_exception(Closed())
         for thread in idle:
-            thread.join()
+            thread.join(_JOIN_SECONDS)
 
 
 def check_submission(priority: str, timeout: float | None) -> None:
