@@ -95,6 +95,9 @@ def test_profile_drawing_and_idle_flags():
         ("-m m.onnx -x 1", "no subgraph 1"),
         ("-m m.onnx -r 0.000001", "greater than provided threshold time"),
         ("-m q.tflite -d real", "need -q"),
+        ("-m q.tflite -d c -w c", "would replace the input c"),
+        ("-m q.tflite -w q.tflite", "would replace the input q.tflite"),
+        ("-m q.tflite -w nowhere/out", "there is no folder"),
         ("-m q.tflite -d missing", "No such file"),
     ],
 )

@@ -110,6 +110,23 @@ def test_resizing_compiles_only_for_new_fixed_sizes(monkeypatch, signature, load
 
 
 @BOTH
+def test_an_output_may_be_resized_along_with_the_input(module):
+    interpreter = module.Interpreter(model_content=write(two_steps()))
+    for detail in interpreter.get_input_details() + interpreter.get_output_details():
+        interpreter.resize_tensor_input(detail["index"], [2, 3])
+    interpreter.allocate_tensors()
+    assert infer(interpreter, np.full((2, 3), -1, F32))[0].tolist() == [[2] * 3] * 2
+
+
+def test_a_resize_that_loses_the_variables_gives_a_warning():
+    interpreter = allocated(face, write(*programs.accumulator()))
+    infer(interpreter, F32([1, 2]))
+    interpreter.resize_tensor_input(0, [1])
+    with pytest.warns(UserWarning, match="returns its variables to their start"):
+        interpreter.allocate_tensors()
+
+
+@BOTH
 def test_views_and_copies(module):
     interpreter = allocated(module, write(two_steps()))
     x, y = (interpreter.tensor(index) for index in (0, interpreter.get_output_details()[0]["index"]))

@@ -18,7 +18,6 @@ _FACES = {
     "tflite_runtime.interpreter": "litert",
     "ai_edge_litert.interpreter": "litert",
     "onnxruntime": "onnxruntime",
-    "onnxruntime.capi.onnxruntime_pybind11_state": "onnxruntime._errors",
 }
 
 
@@ -29,11 +28,13 @@ def install() -> None:
     """
     for name, target in _FACES.items():
         face = importlib.import_module(f"{__name__}.{target}")
-        if sys.modules.get(name) not in (None, face) and "._" not in target:
+        if sys.modules.get(name) not in (None, face):
             warnings.warn(
                 f"{name} was imported before install(), so code that holds it keeps that engine", stacklevel=2
             )
         _register(name, face)
+    errors = importlib.import_module(f"{__name__}.onnxruntime._errors")
+    _register("onnxruntime.capi.onnxruntime_pybind11_state", errors)
 
 
 def _register(name: str, module: ModuleType) -> None:

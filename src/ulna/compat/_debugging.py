@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +19,10 @@ def layer_records(results: Mapping[str, NDArray]) -> Iterator[tuple[str, str]]:
         yield name, json.dumps(record | {"min": low, "max": high, "data": array.tolist()}, default=str)
 
 
-def write_dot(model: Model, path: str | os.PathLike[str]) -> None:
+def optimized_as_dot(model: Model) -> str:
     """For a model whose input shapes are fixed."""
     from ulna.explain.diagram import as_dot, diagrams_of
-    from ulna.explain.summary import plan_for
+    from ulna.explain.plan import plan_for
 
     plan = plan_for(model._variants, [np.zeros(info.default_shape, info.dtype) for info in model.inputs])
-    Path(path).write_text(as_dot(diagrams_of(plan.graph, "Optimized", plan.backends, {})), encoding="utf-8")
+    return as_dot(diagrams_of(plan.graph, "Optimized", plan.backends, {}))

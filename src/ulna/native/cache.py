@@ -13,6 +13,8 @@ import stat
 import threading
 from pathlib import Path
 
+from ulna.errors import UlnaError
+
 LARGEST_BYTES = 256 << 20
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.code(\.[0-9]+-[0-9]+)?")  # with a suffix while it is being written
@@ -138,3 +140,19 @@ def clear() -> None:
     _remove_oldest(folder(), 0)
     with contextlib.suppress(OSError):
         (folder() / _TALLY).unlink()
+
+
+def open_for_reading() -> bool:
+    """Lets every user read the entries, and the folder too unless it holds anything else. Says whether it did."""
+    place = folder()
+    try:
+        entries = list(place.glob("*.code"))
+        for entry in entries:
+            entry.chmod(0o644)
+        if entries and not place.stat().st_mode & stat.S_IXOTH:
+            if any(not _ENTRY.fullmatch(path.name) and path.name != _TALLY for path in place.iterdir()):
+                return False
+            place.chmod(0o755)
+    except OSError as error:
+        raise UlnaError(f"cannot make {place} readable: {error}") from None
+    return True

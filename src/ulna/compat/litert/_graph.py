@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -16,15 +18,18 @@ from ulna.compat.litert._details import tensor_details
 from ulna.errors import UlnaError
 from ulna.importers.tflite import TfliteSource
 from ulna.importers.tflite.model import FileTensor
-from ulna.importers.tflite.state import resources_of
+from ulna.importers.tflite.state import resources_assigned_by, resources_of
 from ulna.importers.tflite.storage import constant_of
 from ulna.ir.limits import Limits
+from ulna.native.memory import aligned_zeros
 from ulna.runtime.inputs import fits
 
 _KEPT_MODELS = 8
 
 
 class IndexedGraph:
+    """Holds the inputs that were set, the results of the last run, and a model for each set of fixed shapes."""
+
     def __init__(self, source: TfliteSource, load_options: Mapping[str, Any], keeps_all: bool) -> None:
         self.source = source
         self.subgraph = subgraph = source.subgraph
@@ -41,6 +46,7 @@ class IndexedGraph:
         self._model: Model | None = None
         self._context: Context | None = None
         self._is_allocated = False
+        self._has_run = False  # whether the context may have left its initial state
         self._has_fresh_results = False  # whether the inputs are still those of the last run
 
         @functools.lru_cache(_KEPT_MODELS)
@@ -74,6 +80,8 @@ class IndexedGraph:
         return self._inferred.get(name, stored)
 
     def resize(self, index: int, shape: Shape, strict: bool) -> None:
+        if index in self._outputs and index not in self._shapes:
+            return  # Programs resize outputs too, though their shapes follow from the inputs'.
         if index not in self._shapes:
             raise RuntimeError(f"tensor {index} cannot be resized, since the inputs are {list(self._shapes)}")
         if shape == self._shapes[index]:
@@ -92,7 +100,7 @@ class IndexedGraph:
         self._load()
         self.reset_variable_tensors()
         before = {index: value for index, value in self._values.items() if value.shape == self._shapes.get(index)}
-        self._values = {index: np.zeros(self._shapes[index], info.dtype) for index, info in self._inputs.items()}
+        self._values = {index: _input_buffer(self._shapes[index], info.dtype) for index, info in self._inputs.items()}
         self._values |= before
         self._feed = {info.name: self._values[index] for index, info in self._inputs.items()}
         self._inferred, self._is_allocated, self._has_fresh_results = None, True, False
@@ -103,6 +111,9 @@ class IndexedGraph:
         with raising(RuntimeError):
             model = self._compiled(changed, tuple(name for index, name in self._kept.items() if index in self._inner))
         if model is not self._model:
+            if self._has_run and resources_assigned_by(self.source.model, self.subgraph) != set():
+                warnings.warn("resizing a size that the file fixes returns its variables to their start", stacklevel=4)
+            self._has_run = False
             self._model, self._context = model, model.context()
 
     def reset_variable_tensors(self) -> None:
@@ -136,7 +147,7 @@ class IndexedGraph:
         for index, name in self._kept.items():
             if index not in self._inputs:
                 self._values[index] = results[name]
-        self._has_fresh_results = True
+        self._has_run = self._has_fresh_results = True
 
     def lend(self, index: int) -> NDArray:
         """The array itself, which the caller may write to."""
@@ -168,6 +179,13 @@ class IndexedGraph:
         self._load()
         self.invoke()
         return self._values[tensor.index]
+
+
+def _input_buffer(shape: Shape, dtype: np.dtype) -> NDArray:
+    try:
+        return aligned_zeros(math.prod(shape), dtype).reshape(shape)
+    except (MemoryError, ValueError):
+        raise RuntimeError(f"there is not enough memory for an input of shape {list(shape)}") from None
 
 
 def shape_from(sizes: Sequence[int] | NDArray) -> Shape:

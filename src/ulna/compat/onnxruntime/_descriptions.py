@@ -11,7 +11,7 @@ from ulna.importers.source import TensorInfo
 
 @dataclass(frozen=True)
 class NodeArg:
-    """An input or an output. A free size is its name, or None if it has none."""
+    """An input or an output. A free size is its name, or None. Make one with `get_inputs` or `get_outputs`."""
 
     name: str
     type: str
@@ -20,6 +20,8 @@ class NodeArg:
 
 @dataclass(frozen=True)
 class ModelMetadata:
+    """What the file says of itself. Make one with `InferenceSession.get_modelmeta`."""
+
     producer_name: str
     graph_name: str
     graph_description: str

@@ -17,7 +17,7 @@ def _check_in_main_memory(device_type: str, address: int | None = None) -> None:
 
 
 class OrtValue:
-    """Shares the memory of a NumPy array."""
+    """Shares the memory of a NumPy array. Make one with `ortvalue_from_numpy`."""
 
     def __init__(self, array: NDArray) -> None:
         self._array = array

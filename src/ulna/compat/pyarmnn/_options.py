@@ -11,17 +11,23 @@ from ulna.compat._shared import ARMNN_BACKENDS, is_present
 from ulna.compat.pyarmnn import _constants as ann
 
 
-@dataclass(frozen=True)
 class BackendId:
-    id: str
+    def __init__(self, id: str) -> None:
+        self._id = id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BackendId) and self._id == other._id
+
+    def __hash__(self) -> int:
+        return hash(self._id)
 
     def Get(self) -> str:
-        return self.id
+        return self._id
 
     def IsCpuRef(self) -> bool:
-        return self.id == "CpuRef"
+        return self._id == "CpuRef"
 
-    __str__ = Get
+    __repr__ = Get
 
 
 class IDeviceSpec:
@@ -32,16 +38,18 @@ class IDeviceSpec:
         return f"IDeviceSpec {{ supportedBackends: [{', '.join(map(str, self.GetSupportedBackends()))}]}}"
 
 
-@dataclass(frozen=True)
 class BackendOption:
-    name: str
-    value: Any
+    def __init__(self, name: str, value: Any) -> None:
+        self._name, self._value = name, value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BackendOption) and vars(self) == vars(other)
 
     def GetName(self) -> str:
-        return self.name
+        return self._name
 
     def GetValue(self) -> Any:
-        return self.value
+        return self._value
 
 
 class BackendOptions(list[BackendOption]):

@@ -19,7 +19,7 @@ class ProfilerData(NamedTuple):
 
 
 class IProfiler:
-    """Holds the times of a network's runs, in microseconds. A workload is one of Ulna's kernels."""
+    """The times of a network's runs and of its kernels, in microseconds. Make one with `IRuntime.GetProfiler`."""
 
     def __init__(self, is_enabled: bool = False) -> None:
         self._is_enabled = is_enabled

@@ -6,14 +6,16 @@ import itertools
 import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ulna.api import Model, load
-from ulna.compat._debugging import layer_records, write_dot
+from ulna.compat._debugging import layer_records, optimized_as_dot
 from ulna.compat._shared import choose_backends, raising
-from ulna.compat.pyarmnn._network import Binding, BoundSource, INetwork, bound_source
+from ulna.compat.pyarmnn._binding import Binding, BoundSource, build
+from ulna.compat.pyarmnn._network import INetwork
 from ulna.compat.pyarmnn._options import BackendId, CreationOptions, IDeviceSpec, INetworkProperties, OptimizerOptions
 from ulna.compat.pyarmnn._profiler import IProfiler
 from ulna.compat.pyarmnn._tensors import DTYPES, ConstTensor, Tensor, TensorInfo
@@ -31,7 +33,7 @@ class IOptimizedNetwork:
 
     def SerializeToDot(self, fileName: str | os.PathLike[str]) -> None:
         try:
-            write_dot(self._model, fileName)
+            Path(fileName).write_text(optimized_as_dot(self._model), encoding="utf-8")
         except OSError as error:
             raise RuntimeError(f"Failed to open dot file {fileName}: {error.strerror}") from error
 
@@ -73,9 +75,9 @@ def Optimize(
     backends = choose_backends(map(str, backendPreferences))
     if options.m_ReduceFp32ToBf16 or (options.m_ReduceFp32ToFp16 and "opencl" not in backends):
         warnings.warn("float32 is kept: Ulna has float16 on GpuAcc only, and no bfloat16", stacklevel=2)
-    tuning = {option.name: option.value for group in options.m_ModelOptions for option in group}
+    tuning = {option.GetName(): option.GetValue() for group in options.m_ModelOptions for option in group}
     with raising(RuntimeError):
-        bound = bound_source(network)
+        bound = network._parsed or build(network._layers)
         inner = bound.source.tensor_names() if options.m_Debug else []
         settings: dict[str, Any] = {"backends": backends, "rounding": "away", "shapes": bound.shapes}
         settings |= {"threads": tuning.get("NumberOfThreads") or None, "half_precision": options.m_ReduceFp32ToFp16}

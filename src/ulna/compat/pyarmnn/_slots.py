@@ -19,6 +19,8 @@ def _at(items: Sequence[_T], index: int, what: str) -> _T:
 
 
 class IInputSlot:
+    """Make one with a layer's `GetInputSlot`."""
+
     def __init__(self, layer: IConnectableLayer, index: int) -> None:
         self._layer, self._index = layer, index
         self._source: IOutputSlot | None = None
@@ -28,6 +30,8 @@ class IInputSlot:
 
 
 class IOutputSlot:
+    """Make one with a layer's `GetOutputSlot`."""
+
     def __init__(self, layer: IConnectableLayer, index: int) -> None:
         self._layer, self._index = layer, index
         self._readers: list[IInputSlot] = []
@@ -74,7 +78,7 @@ class IOutputSlot:
 
 
 class IConnectableLayer:
-    """What an `Add...Layer` call returns. `rule` spells it in the builder's calls."""
+    """A layer of a network. Make one with an `Add...Layer` call."""
 
     def __init__(
         self, rule: Callable[..., Any], name: str | None, descriptor: Any, constants: tuple, inputs: int, outputs: int

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -79,6 +79,9 @@ class Step:
         if output and all(x.quantization and x.dtype == dtype for x in self.inputs):
             return self.inputs, output
         return [self.real(x) for x in self.inputs], None
+
+
+Rule = Callable[[Step], Any]  # spells one kind of layer in the builder's calls
 
 
 def sizes_of(x: Tensor) -> tuple[int, ...]:

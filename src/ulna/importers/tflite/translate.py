@@ -83,7 +83,8 @@ class Scope:
         if x.dtype != dtype:
             raise ModelError(f"{declared} is declared as {dtype}, but is {x.dtype}")
         if x.quantization != quantization:
-            x = conform(self.emit, x, quantization and Encoding(dtype, quantization, self.translation.request.rounding))
+            encoding = Encoding(dtype, quantization, self.translation.request.rounding) if quantization else None
+            x = conform(self.emit, x, encoding)
         x.name = x.name or declared.name
         self._values[declared] = x
 

@@ -1,4 +1,4 @@
-"""`ulna execute-network`: the flags and the output of Arm NN's ExecuteNetwork."""
+"""`ulna execute-network`: runs a model and reports as Arm NN's ExecuteNetwork does."""
 
 from __future__ import annotations
 
@@ -7,163 +7,41 @@ import re
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
 
 import click
 import numpy as np
 from numpy.typing import NDArray
 
 from ulna.api import Model, load
+from ulna.cli.execute_network.flags import Flags, with_flags
+from ulna.cli.execute_network.tensor_files import read_input, read_output, write_output
+from ulna.cli.files import check_outputs, save_text
 from ulna.cli.terminal import say
-from ulna.compat._debugging import layer_records, write_dot
+from ulna.compat._debugging import layer_records, optimized_as_dot
 from ulna.compat._shared import choose_backends
-from ulna.compat._tensor_files import read_input, read_output, write_output
 from ulna.errors import InputError
 from ulna.importers.files import ModelFile, open_model, read_model
 from ulna.importers.source import Source, TensorInfo
 from ulna.importers.tflite import TfliteSource
 from ulna.ir.quantization import dequantize
 
-_T = TypeVar("_T")
 Arrays = dict[str, NDArray]
 
-# Accepted with a note: they tune Arm NN, or state what the model's file already says.
-_IDLE_SWITCHES = (
-    *("-R --reuse-buffers", "-a --enable-external-profiling", "-g --file-only-external-profiling"),
-    *("--allow-expanded-dims", "--bf16-turbo-mode", "--enable-fast-math", "--import-inputs-if-aligned"),
-    *("--infer-output-shape", "--output-network-details", "--output-network-details-only", "--parse-unsupported"),
-    *("--save-cached-network", "--timeline-profiling"),
-)
-_IDLE_OPTIONS = (
-    *("-b --dynamic-backends-path", "-f --model-format", "-y --input-type", "-z --output-type"),
-    *("-j --outgoing-capture-file", "-k --incoming-capture-file", "-u --counter-capture-period"),
-    *("--cached-network-filepath", "--file-format", "--MLGOTuningFilePath", "--tuning-level", "--tuning-path"),
-)
 
-
-@dataclass(frozen=True)
-class _Flags:
-    model_path: Path
-    compute: list[str]
-    input_name: list[str]
-    output_name: list[str]
-    input_tensor_data: list[str]
-    input_tensor_shape: str
-    write_outputs_to_file: list[str]
-    iterations: int
-    quantize_input: bool
-    dequantize_output: bool
-    do_not_print_output: bool
-    print_intermediate_layers: bool
-    print_intermediate_layers_to_file: bool
-    event_based_profiling: bool
-    threshold_time: float
-    visualize_optimized_model: bool
-    thread_pool_size: int
-    concurrent: bool
-    number_of_threads: int
-    subgraph_number: int
-    tflite_executor: str
-    armnn_tflite_delegate: bool
-    fp16_turbo_mode: bool
-    compare_with_tflite: bool
-    compare_output_with_backend: list[str]
-    compare_output: list[str]
-
-    @property
-    def is_interpreted(self) -> bool:
-        """Under TFLite's interpreter, state lasts between runs and every operator finds a place."""
-        return self.tflite_executor != "parser" or self.armnn_tflite_delegate
-
-    @property
-    def shows_layers(self) -> bool:
-        return self.print_intermediate_layers or self.print_intermediate_layers_to_file
-
-
-class _Command(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """As in ExecuteNetwork, a switch may be written `--switch=true` or `--switch=false`."""
-        switches = {name for param in self.params if getattr(param, "is_flag", False) for name in param.opts}
-        plain = []
-        for argument in args:
-            name, _, value = argument.partition("=")
-            if name not in switches or not value:
-                plain.append(argument)
-            elif click.BOOL.convert(value, None, ctx):
-                plain.append(name)
-        return super().parse_args(ctx, plain)
-
-
-def _switch(names: str, help: str) -> Callable[[_T], _T]:
-    return click.option(*names.split(), is_flag=True, help=help)  # type: ignore[return-value]
-
-
-def _list(names: str, metavar: str, help: str) -> Callable[[_T], _T]:
-    def split(ctx: click.Context, param: click.Parameter, values: Sequence[str]) -> list[str]:
-        return [part.strip() for value in values for part in value.split(",") if part.strip()]
-
-    return click.option(*names.split(), multiple=True, metavar=metavar, callback=split, help=help)  # type: ignore[return-value]
-
-
-def _count(names: str, least: int, help: str) -> Callable[[_T], _T]:
-    return click.option(*names.split(), type=click.IntRange(least), default=least, metavar="N", help=help)  # type: ignore[return-value]
-
-
-def _with_idle_flags(command: click.Command) -> click.Command:
-    def note(ctx: click.Context, param: click.Parameter, value: Any) -> None:
-        if value:
-            say(f"Note: {param.opts[-1]} is accepted, but has no effect in Ulna.", err=True)
-
-    for names in (*_IDLE_SWITCHES, *_IDLE_OPTIONS):
-        settings: dict[str, Any] = {"is_flag": True} if names in _IDLE_SWITCHES else {}
-        command.params.append(click.Option(names.split(), hidden=True, expose_value=False, callback=note, **settings))
-    return command
-
-
-@_with_idle_flags
-@click.command("execute-network", cls=_Command)
-@click.option("-m", "--model-path", type=click.Path(path_type=Path), required=True, help="A .tflite or .onnx file.")
-@_list("-c --compute", "BACKENDS", "GpuAcc, CpuAcc or CpuRef, in order of preference. [default: CpuAcc,CpuRef]")
-@_list("-i --input-name", "NAMES", "The order of the inputs.")
-@_list("-o --output-name", "NAMES", "The outputs and their order. [default: all, sorted by name]")
-@_list("-d --input-tensor-data", "FILES", "Numbers between whitespace, for each input or run. [default: zeros]")
-@click.option("-s", "--input-tensor-shape", default="", metavar="SHAPES", help="Such as 1,224,224,3:1,10.")
-@_list("-w --write-outputs-to-file", "FILES", "One for each output, or for each output of each run.")
-@_count("-I --iterations --simultaneous-iterations", 1, "How many runs. They go round the files of -d and -w.")
-@_switch("-q --quantize-input", "The files of -d hold real values.")
-@_switch("-l --dequantize-output", "Give real values for quantized outputs.")
-@_switch("-N --do-not-print-output", "Print no outputs.")
-@_switch("-p --print-intermediate-layers", "Print the output of every layer as JSON.")
-@_switch("-F --print-intermediate-layers-to-file", "Write those to ArmNNIntermediateLayerOutputs in the temp folder.")
-@_switch("-e --event-based-profiling", "Print the time of each kernel as JSON.")
-@click.option("-r", "--threshold-time", type=click.FloatRange(0), default=0, metavar="MS", help="Fail on a slower run.")
-@_switch("-v --visualize-optimized-model", "Write a .dot file beside the model.")
-@_count("-P --thread-pool-size", 0, "Spread the runs over this many threads.")
-@_switch("-n --concurrent", "The same as -P 1.")
-@_count("--number-of-threads", 0, "Threads for one run. [default: the usable cores]")
-@_count("-x --subgraph-number", 0, "Which subgraph of a TFLite model to run.")
-@click.option(
-    "-T",
-    "--tflite-executor",
-    type=click.Choice(["parser", "delegate", "opaquedelegate", "tflite"]),
-    default="parser",
-    help="All but parser keep state between runs, and tflite rounds ties to even.",
-)
-@_switch("-D --armnn-tflite-delegate", "The same as -T delegate.")
-@_switch("--fp16-turbo-mode", "Let GpuAcc keep float tensors in 16 bits.")
-@_switch("-A --compare-with-tflite", "Print each output's byte-level error against LiteRT.")
-@_list("-B --compare-output-with-backend", "BACKENDS", "Likewise against other backends.")
-@_list("-C --compare-output", "FILES", "Likewise against files that -w wrote.")
-def command(**given: Any) -> None:
+@with_flags
+def command(flags: Flags) -> None:
     """Run a model with the flags of Arm NN's ExecuteNetwork.
 
     Lists are separated by commas. Flags that only tune Arm NN are accepted with a note.
     """
-    flags = _Flags(**given)
+    drawing = flags.model_path.parent / f"{flags.model_path.stem}.dot" if flags.visualize_optimized_model else None
+    check_outputs(
+        [*map(Path, flags.write_outputs_to_file), drawing],
+        [flags.model_path, *flags.input_tensor_data, *flags.compare_output],
+    )
     file = read_model(flags.model_path)
     source = _chosen_subgraph(open_model(file), flags.subgraph_number)
     input_names = _input_order(source, flags.input_name)
@@ -172,18 +50,9 @@ def command(**given: Any) -> None:
     feeds = _feeds(inputs, flags)
     destinations = _sets_of_files(flags.write_outputs_to_file, len(outputs), "output")
     _print_network(inputs, outputs)
-    if flags.visualize_optimized_model:
-        write_dot(model, flags.model_path.with_suffix(".dot"))
-
-    slowest, answers = 0.0, []
-    for number, (results, milliseconds) in enumerate(_timed_runs(model, feeds, flags)):
-        _show_layers(results, flags)
-        answer = _as_reported(results, outputs, flags)
-        _report(answer, destinations[number % len(destinations)] if destinations else [], flags)
-        say(f"Info: Inference time: {milliseconds:.2f} ms")
-        slowest = max(slowest, milliseconds)
-        answers += [answer] if number < len(feeds) else []
-
+    if drawing:
+        save_text(drawing, optimized_as_dot(model))
+    answers, slowest = _run_and_report(model, feeds, outputs, destinations, flags)
     if flags.event_based_profiling:
         _print_profile(model, feeds[0], flags.iterations)
     if flags.compare_with_tflite:
@@ -196,6 +65,22 @@ def command(**given: Any) -> None:
     if 0 < flags.threshold_time < slowest:
         limit = f"{slowest:.2f} ms against {flags.threshold_time:g} ms"
         raise click.ClickException(f"Elapsed inference time is greater than provided threshold time: {limit}")
+
+
+def _run_and_report(
+    model: Model, feeds: list[Arrays], outputs: list[TensorInfo], destinations: list[list[Path]], flags: Flags
+) -> tuple[list[Arrays], float]:
+    """The first answer to each feed, and the slowest run's milliseconds."""
+    slowest, answers = 0.0, []
+    for number, (results, milliseconds) in enumerate(_timed_runs(model, feeds, flags)):
+        _show_layers(results, flags)
+        answer = _as_reported(results, outputs, flags)
+        _report(answer, destinations[number % len(destinations)] if destinations else [], flags)
+        say(f"Info: Inference time: {milliseconds:.2f} ms")
+        slowest = max(slowest, milliseconds)
+        if number < len(feeds):
+            answers.append(answer)
+    return answers, slowest
 
 
 def _chosen_subgraph(source: Source, number: int) -> Source:
@@ -212,7 +97,7 @@ def _input_order(source: Source, names: list[str]) -> list[str]:
     return names or own
 
 
-def _output_order(source: Source, flags: _Flags) -> list[str]:
+def _output_order(source: Source, flags: Flags) -> list[str]:
     own = [info.name for info in source.outputs]
     if not set(flags.output_name) <= set(own):
         raise InputError(f"-o names {flags.output_name}, but the model's outputs are {own}")
@@ -224,7 +109,7 @@ def _named(infos: Iterable[TensorInfo], names: Iterable[str]) -> list[TensorInfo
     return [by_name[name] for name in names]
 
 
-def _load(source: Source, flags: _Flags, input_names: list[str], compute: list[str]) -> Model:
+def _load(source: Source, flags: Flags, input_names: list[str], compute: list[str]) -> Model:
     try:
         backends = choose_backends(compute)
     except RuntimeError as error:
@@ -242,7 +127,7 @@ def _load(source: Source, flags: _Flags, input_names: list[str], compute: list[s
     )
 
 
-def _shapes(flags: _Flags, names: list[str]) -> dict[str, tuple[int, ...]]:
+def _shapes(flags: Flags, names: list[str]) -> dict[str, tuple[int, ...]]:
     texts = [text for text in flags.input_tensor_shape.split(":") if text.strip()]
     if texts and (len(texts) != len(names) or not all(re.fullmatch(r"[0-9,\s]+", text) for text in texts)):
         raise InputError(f"-s needs a shape such as 1,224,224,3 for each of the inputs {names}, separated by colons")
@@ -255,13 +140,13 @@ def _sets_of_files(names: list[str], count: int, side: str) -> list[list[Path]]:
     return [list(map(Path, names[start : start + count])) for start in range(0, len(names), count or 1)]
 
 
-def _feeds(inputs: list[TensorInfo], flags: _Flags) -> list[Arrays]:
+def _feeds(inputs: list[TensorInfo], flags: Flags) -> list[Arrays]:
     sets = _sets_of_files(flags.input_tensor_data, len(inputs), "input")[: flags.iterations]
     feeds = [{x.name: read_input(path, x, flags.quantize_input) for path, x in zip(paths, inputs)} for paths in sets]
     return feeds or [{info.name: np.zeros(info.default_shape, info.dtype) for info in inputs}]
 
 
-def _timed_runs(model: Model, feeds: list[Arrays], flags: _Flags) -> Iterator[tuple[Arrays, float]]:
+def _timed_runs(model: Model, feeds: list[Arrays], flags: Flags) -> Iterator[tuple[Arrays, float]]:
     workers = flags.thread_pool_size or int(flags.concurrent)
     run = model.context().run if flags.is_interpreted and not workers else model.run
 
@@ -283,7 +168,7 @@ def _print_network(inputs: list[TensorInfo], outputs: list[TensorInfo]) -> None:
     say()
 
 
-def _as_reported(results: Arrays, outputs: list[TensorInfo], flags: _Flags) -> Arrays:
+def _as_reported(results: Arrays, outputs: list[TensorInfo], flags: Flags) -> Arrays:
     return {
         x.name: dequantize(results[x.name], x.quantization)
         if flags.dequantize_output and x.quantization
@@ -292,7 +177,7 @@ def _as_reported(results: Arrays, outputs: list[TensorInfo], flags: _Flags) -> A
     }
 
 
-def _report(answer: Arrays, paths: list[Path], flags: _Flags) -> None:
+def _report(answer: Arrays, paths: list[Path], flags: Flags) -> None:
     for path, (name, array) in zip(paths, answer.items()):
         write_output(path, name, array)
     for name, array in () if flags.do_not_print_output else answer.items():
@@ -300,7 +185,7 @@ def _report(answer: Arrays, paths: list[Path], flags: _Flags) -> None:
         say(f"{name}: " + "".join(f"{value:{style}} " for value in array.ravel().tolist()))
 
 
-def _show_layers(results: Arrays, flags: _Flags) -> None:
+def _show_layers(results: Arrays, flags: Flags) -> None:
     if flags.print_intermediate_layers_to_file:
         folder = Path(tempfile.gettempdir(), "ArmNNIntermediateLayerOutputs")
         folder.mkdir(exist_ok=True)
@@ -308,7 +193,7 @@ def _show_layers(results: Arrays, flags: _Flags) -> None:
         for number, (name, record) in enumerate(layer_records(results)):
             # A name comes from the model, so it may be long or hold slashes. The number keeps two such apart.
             stem = re.sub(r"[^\w.-]", "_", name, flags=re.ASCII)[:200]
-            (folder / f"{stem if stem == name else f'{stem}_{number}'}.numpy").write_text(record + "\n")
+            save_text(folder / (f"{stem}.numpy" if stem == name else f"{stem}_{number}.numpy"), record + "\n")
     elif flags.print_intermediate_layers:
         for _, record in layer_records(results):
             click.echo(record)

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ulna.cli.files import save_arrays, save_text
 from ulna.errors import InputError
 from ulna.importers.source import TensorInfo
 from ulna.ir.quantization import Encoding, scales_of
@@ -31,10 +32,10 @@ def read_output(path: Path, name: str, like: NDArray) -> NDArray:
 def write_output(path: Path, name: str, array: NDArray) -> None:
     """With as many digits as it takes to read the same values back."""
     if path.suffix == ".npy":
-        np.save(path, array)
+        save_arrays(path, {name: array})
     else:
         values = array.astype(np.uint8) if array.dtype == bool else array
-        path.write_text(f"{name}: " + "".join(f"{value!s} " for value in values.flat), encoding="utf-8")
+        save_text(path, f"{name}: " + "".join(f"{value!s} " for value in values.flat))
 
 
 def _numbers(path: Path, dtype: np.dtype, has_header: bool = False) -> NDArray:
