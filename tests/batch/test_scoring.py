@@ -62,6 +62,16 @@ def test_a_file_cut_off_anywhere_resumes_to_the_same_bytes(folder, name):
         assert Path(name).read_bytes() == whole
 
 
+@pytest.mark.parametrize("name", ["../rows.jsonl", "../rows.csv"])
+def test_a_row_deleted_in_an_editor_is_scored_again(folder, name):
+    ulna_command("run", DETECTOR, folder, "-o", name)
+    *kept, deleted = Path(name).read_bytes().splitlines()
+    edited = b"\xef\xbb\xbf" + b"\r\n".join([*kept, b"", b""])
+    Path(name).write_bytes(edited)
+    ulna_command("run", DETECTOR, folder, "-o", name, "--resume")
+    assert Path(name).read_bytes() == edited + deleted + b"\n"
+
+
 @pytest.mark.parametrize(("name", "text"), [("../a.jsonl", "notes"), ("../a.jsonl", "[1]\n"), ("../a.csv", "a,b\n1")])
 def test_another_kind_of_file_is_not_resumed(folder, name, text):
     Path(name).write_text(text)

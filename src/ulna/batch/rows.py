@@ -14,7 +14,10 @@ from ulna.text import inert
 
 
 class RowFormat(Protocol):
+    """`opening` is how every file in the format starts."""
+
     header: str
+    opening: bytes
 
     def line(self, row: Row) -> str: ...
 
@@ -27,6 +30,7 @@ class RowFormat(Protocol):
 
 class JsonLines:
     header = ""
+    opening = b'{"input": '
 
     def line(self, row: Row) -> str:
         return json.dumps(row) + "\n"
@@ -45,6 +49,7 @@ class Csv:
     """The best label and its score have columns of their own. `results` holds all of them, as JSON."""
 
     header = "input,index,label,score,results,error\n"
+    opening = header.encode()
 
     def line(self, row: Row) -> str:
         results = next((row[key] for key in ("classes", "detections", "segments", "outputs") if key in row), None)
@@ -69,21 +74,25 @@ FORMATS: dict[str, RowFormat] = {"jsonl": JsonLines(), "csv": Csv()}
 
 
 def resume(path: Path, form: RowFormat) -> dict[str, bool]:
-    """Drops a cut-off last line, and returns each key in the file with whether its input failed."""
+    """Drops a cut-off last line, and returns each key in the file with whether its input failed.
+
+    The file may have been through an editor, which is how a failed input is tried again.
+    """
     done: dict[str, bool] = {}
     whole = 0
     with path.open("r+b") as file:
         try:
             for line in file:
                 if not line.endswith(b"\n"):
-                    opening = (form.header or '{"input": ').encode()
-                    if not whole and line[: len(opening)] != opening[: len(line)]:
+                    if not whole and not (line.startswith(form.opening) or form.opening.startswith(line)):
                         raise ValueError(line)
                     break
-                if whole or not form.header:
-                    done.update([form.read(line.decode())])
-                elif line.decode() != form.header:
-                    raise ValueError(line)
+                text = line.decode("utf-8-sig").rstrip("\r\n")
+                if form.header and not whole:
+                    if text.replace('"', "") != form.header.strip():
+                        raise ValueError(line)
+                elif text.strip():
+                    done.update([form.read(text)])
                 whole += len(line)
         except (ValueError, csv.Error):
             raise InputError(f"cannot resume {path}: it does not hold rows that Ulna wrote in this format") from None
