@@ -7,6 +7,7 @@ import pytest
 
 import ulna
 from tests.support.demo import DETECTOR, SCENE, ulna_command
+from tests.support.onnx_models import build
 from tests.support.shared import SHARED, needs_shared
 from tests.support.tflite_models import Op, Subgraph, given, result, write
 from ulna import vision
@@ -97,7 +98,8 @@ def test_other_shapes_and_other_nans_are_infinitely_far():
 
 
 def test_an_engine_for_another_format_is_refused():
-    assert "runs .onnx models" in ulna_command("verify", DETECTOR, "--against", "onnxruntime", status=1).output
+    refusal = ulna_command("verify", DETECTOR, "--against", "onnxruntime", status=1).output
+    assert "runs .onnx models" in refusal and "--shape" not in refusal
 
 
 def test_a_dump_holds_each_tensor_raw_or_dequantized(tmp_path):
@@ -147,3 +149,11 @@ def test_litert_runs_the_chosen_signature(tmp_path):
     (tmp_path / "model.tflite").write_bytes(write(*parts, signatures=signatures))
     found = verdict(tmp_path / "model.tflite", "--signature", "second", "--against", "litert")
     assert len(found["layers"]) == 3 and found["layers"][-1]["name"] == "y"
+
+
+def test_a_recurrent_layer_is_named_by_its_products(tmp_path):
+    edges = "(float[3,1,2] x, float[1,8,2] w, float[1,8,2] r) => (float[3,1,1,2] y)"
+    model = build(edges + " { y = LSTM<hidden_size=2>(x, w, r) }")
+    (tmp_path / "lstm.onnx").write_bytes(model)
+    (layer,) = verdict(tmp_path / "lstm.onnx", "--backends", "reference")["layers"]
+    assert layer["operator"] in ("FullyConnected+...", "MatMul+...")

@@ -12,7 +12,7 @@ from ulna.batch.feeds import Preprocessing, read_feed
 from ulna.cli import options
 from ulna.cli.loading import Loader, load_options
 from ulna.cli.terminal import heading, print_json, say, table
-from ulna.explain.oracles import ORACLES
+from ulna.explain.oracles import ORACLES, check_format
 from ulna.explain.ranges import RangeUse
 from ulna.explain.units import shortened
 from ulna.explain.verify import LayerError, Tolerance, Verdict, verify
@@ -58,6 +58,7 @@ def command(
     It exits with 1 if there is one. It also lists the quantized tensors that clip, or barely use their range.
     A model with one input takes any number of INPUTS. Without any, the data is random.
     """
+    check_format(against, loader.source, loader.file)
     given = options.read_inputs(inputs)
     model = loader.load()
     first, *others = [[file] for file in given] if given and len(model.inputs) == 1 else [given]

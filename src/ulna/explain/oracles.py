@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from ulna.errors import InputError, UlnaError, UnsupportedError
 from ulna.explain.layers import Arrays, Layers
 from ulna.importers.files import ModelFile
+from ulna.importers.source import Source
 from ulna.runtime.placement import open_backends
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from ulna.importers.tflite.model import FileOperator, Subgraph
 
 ORACLES = {"reference": "the reference backend", "litert": "LiteRT", "onnxruntime": "ONNX Runtime"}
+_FORMATS = {"litert": "tflite", "onnxruntime": "onnx"}
 _CALLS_SUBGRAPHS = ("WHILE", "IF", "STABLEHLO_COMPOSITE")
 
 
@@ -30,14 +32,18 @@ class Expected(NamedTuple):
     rough: frozenset[str] = frozenset()
 
 
+def check_format(oracle: str, source: Source, file: ModelFile) -> None:
+    if source.format != (needed := _FORMATS.get(oracle, source.format)):
+        raise InputError(f"{ORACLES[oracle]} runs .{needed} models, and {file.name} is not one")
+
+
 def expected_values(oracle: str, layers: Layers, file: ModelFile) -> Expected:
+    """For a model that has passed `check_format`."""
     if oracle == "reference":
         settings = dataclasses.replace(layers.recipe.settings, optimize=False)
         recipe = dataclasses.replace(layers.recipe, backends=open_backends([oracle], settings), settings=settings)
         return Expected(Layers(recipe, layers.inputs).run(list(layers.tensors)))
-    run, needed = (_run_litert, "tflite") if oracle == "litert" else (_run_onnxruntime, "onnx")
-    if layers.recipe.source.format != needed:
-        raise InputError(f"{ORACLES[oracle]} runs .{needed} models, and {file.name} is not one")
+    run = _run_litert if oracle == "litert" else _run_onnxruntime
     try:
         return run(layers, file)
     except UlnaError:

@@ -8,7 +8,6 @@ from typing import Any
 from ulna.errors import ModelError, UnsupportedError
 from ulna.explain.diagram import Diagram, diagrams_of
 from ulna.explain.plan import backend_names, backend_of, outlines_of
-from ulna.explain.plan import plan_for as plan_for
 from ulna.explain.units import type_text
 from ulna.importers.source import Request, TensorInfo
 from ulna.ir.graph import Graph

@@ -24,6 +24,7 @@ from ulna.ir.graph import Graph, Node, Tensor
 from ulna.ops.reduction import Accumulate, Normalize, Reduce, Softmax
 from ulna.runtime.prepare import Recipe
 
+_MOST_TITLES = 3
 _ROUGH_TOLERANCE = 0.05
 _STEPS_IN_16_BITS = 64  # LiteRT cuts multipliers to 16 bits, and interpolates functions from tables.
 _FUSED_SLACK = 10  # A whole model's float error, over one layer's.
@@ -101,14 +102,26 @@ def verify(
 
 
 def _describe(name: str, tensor: Tensor, allowed: float) -> LayerError:
-    """The operator is named by the last few nodes that the file's node has become."""
-    last, origins = tensor.producer, tensor.producer and tensor.producer.origins
-    titles: list[str] = []
-    while last and last.origins == origins and len(titles) < 3:
-        titles.insert(0, last.op.title)
-        last = last.inputs[0].producer if last.inputs else None
     unit = "share" if tensor.dtype.kind in "fc" else "steps"
-    return LayerError(name, "+".join(titles), type_text(tensor.type), unit, allowed)
+    return LayerError(name, _operator_text(tensor), type_text(tensor.type), unit, allowed)
+
+
+def _operator_text(tensor: Tensor) -> str:
+    """Ulna's operators that the file's node has become. Of many, one that multiplies says the most."""
+    nodes = [tensor.producer] if tensor.producer else []
+    seen = set(nodes)
+    for node in nodes:
+        earlier = dict.fromkeys(x.producer for x in node.inputs if x.producer and x.producer.origins == node.origins)
+        nodes += [other for other in earlier if other not in seen]
+        seen.update(earlier)
+    titles = list(dict.fromkeys(node.op.title for node in reversed(nodes)))
+    if len(titles) <= _MOST_TITLES:
+        return "+".join(titles)
+    return next(filter(_multiplies, nodes), nodes[0]).op.title + "+..."
+
+
+def _multiplies(node: Node) -> bool:
+    return node.op.multiply_adds(node.input_types, [tensor.type for tensor in node.outputs]) != 0
 
 
 def distance(found: NDArray, expected: NDArray) -> float:
@@ -141,8 +154,7 @@ def _rounds_computed_floats(graph: Graph) -> bool:
 
 
 def _sums_floats(node: Node) -> bool:
-    multiplies = node.op.multiply_adds(node.input_types, [tensor.type for tensor in node.outputs]) != 0
-    sums = multiplies or node.op.subgraphs or isinstance(node.op, Reduce | Softmax | Normalize | Accumulate)
+    sums = _multiplies(node) or node.op.subgraphs or isinstance(node.op, Reduce | Softmax | Normalize | Accumulate)
     return bool(sums) and any(tensor.type.is_float for tensor in node.inputs)
 
 
