@@ -27,6 +27,7 @@ def labels_by_class(count, labels):
         "0  cat\n1  hot dog\n2  crème\n",
         "\ufeff0:cat\n\n2: crème\n1 : hot dog\n",
         "0,cat\n1\thot dog\n2;crème\n",
+        "0.0,cat\n1. hot dog\n2.0,crème\n",
         '"0","cat"\n"1","hot dog"\n"2","crème"\n',
         'id,name,\n0,cat,\n1,"hot dog",\n2,crème,\n,,\n',
         '"cat",\n"hot dog",\n"crème"\n',

@@ -41,7 +41,9 @@ def draw_detections(picture: PictureLike, detections: Iterable[Detection]) -> Im
     for found in reversed(best_first):
         canvas.draw.rectangle(_corners(found), outline=_colour(found.index), width=canvas.stroke)
     for found in best_first:
-        canvas.caption(f"{_shortened(found.label)} {found.score:.0%}", *_corners(found)[:2], _colour(found.index))
+        label = _shortened(found.label)
+        gap = ": " if label[-1:].isdigit() else " "  # "class 17 82%" would read as one number
+        canvas.caption(f"{label}{gap}{found.score:.0%}", *_corners(found)[:2], _colour(found.index))
     return canvas.picture
 
 

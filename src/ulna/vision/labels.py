@@ -11,7 +11,7 @@ from ulna.errors import InputError
 
 LabelsLike: TypeAlias = str | os.PathLike[str] | Sequence[str] | Mapping[int, str]
 
-_NUMBERED = re.compile(r'"?(\d{1,6})"?\s*[\s:,;]\s*(\S.*)')
+_NUMBERED = re.compile(r'"?(\d{1,6})(?:\.0?)?"?\s*[\s:,;]\s*(\S.*)')
 _HEADER = re.compile(r'"?(id|index|class|class[ _]?id)"?\s*[\t,;].*', re.IGNORECASE)
 _LIST_OR_DICT = re.compile(r"""[\[{]\s*(\d+\s*:|["'])""")
 _BACKGROUND = {"", "???", "background", "bg", "dummy", "unlabeled", "unlabelled"}
