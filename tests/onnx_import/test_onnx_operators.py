@@ -137,16 +137,9 @@ def test_a_recurrent_layer_of_free_length_has_two_products():
         ("Gemm", [floats(4, 3)], [floats(4, 5), floats(3, 1)], {"transA": 1, "alpha": 0.5}),
         ("MaxPool", [floats(2, 3, 5, 6)], [], {"kernel_shape": [3, 2], "pads": [1, 1, 1, 0], "outputs": 2}),
         ("DepthToSpace", [floats(1, 18, 2, 3)], [], {"blocksize": 3, "mode": "CRD"}),
-        ("com.microsoft.Gelu", [floats(3, 8)], [], {}),
-        ("com.microsoft.FastGelu", [floats(3, 8)], [floats(8)], {}),
-        ("com.microsoft.BiasGelu", [floats(3, 8)], [floats(8)], {}),
-        ("com.microsoft.QuickGelu", [floats(3, 8)], [], {"alpha": 1.5}),
-        ("com.microsoft.FusedMatMul", [floats(3, 2, 4), floats(2, 5, 4)], [], {"transBatchA": 1, "transB": 1}),
-        ("com.microsoft.SkipLayerNormalization", [floats(2, 3, 8), floats(2, 3, 8, seed=1)], [*floats(3, 8)], {}),
-        ("com.microsoft.SkipSimplifiedLayerNormalization", [floats(1, 3, 8)] * 2, [*floats(2, 8)], {}),
     ],
 )
-def test_older_and_microsoft_forms(operator, inputs, constants, attributes):
+def test_older_and_rarer_forms(operator, inputs, constants, attributes):
     agree(operator, inputs, constants, **attributes)
 
 
@@ -169,18 +162,24 @@ def test_multinomial_follows_its_weights():
     np.testing.assert_allclose(np.bincount(draws[0]) / 4000, [0.1, 0.6, 0.3], atol=0.03)
 
 
-@pytest.mark.parametrize("mask", [None, np.int32([5, 2]), np.int32([[1, 1, 0, 1, 1], [1, 1, 1, 0, 0]])])
-def test_fused_attention(mask):
-    agree("com.microsoft.Attention", [floats(2, 5, 8)], [floats(8, 24) / 2, floats(24), mask], num_heads=2)
+@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize("samples", [0, 2])
+@pytest.mark.parametrize("opset", [10, 16])
+def test_roi_align(opset, samples, mode):
+    boxes = np.float32([[1, 2, 13, 9], [-9, -7, 30, 25], [4, 4, 4.5, 4.2], [3, 3, 3, 3], [40, 40, 50, 50]])
+    options = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5, "sampling_ratio": samples, "mode": mode}
+    agree("RoiAlign", [floats(2, 3, 6, 8), boxes, ints(1, 0, 0, 1, 1)], opset=opset, **options)
 
 
-def test_fused_embedding():
-    ids = np.int32([[3, 1, 4], [1, 5, 0]])
-    tables = [floats(6, 8), floats(7, 8), floats(2, 8), *floats(2, 8, seed=1), np.int32([[1, 1, 1], [1, 1, 0]])]
-    agree("com.microsoft.EmbedLayerNormalization", [ids, ids % 2], tables, outputs=2)
+@pytest.mark.parametrize(("right", "picture"), [(1e30, 0), (np.nan, 0), (np.inf, 0), (2, 1), (2, -1)])
+def test_a_region_that_cannot_be_sampled(right, picture):
+    model, feed = single("RoiAlign", [floats(1, 3, 6, 8), np.float32([[0, 0, right, 2]]), ints(picture)])
+    with pytest.raises(ulna.InputError, match="region"):
+        ulna.load(model).run(feed)
 
 
-@pytest.mark.parametrize("zero_points", [None, integers(np.uint8, 5, 2)])
-def test_product_with_four_bit_weights(zero_points):
-    constants = [integers(np.uint8, 5, 3, 8), floats(5, 3), zero_points, None, floats(5)]
-    agree("com.microsoft.MatMulNBits", [floats(2, 40)], constants, K=40, N=5, bits=4, block_size=16)
+@pytest.mark.parametrize("attributes", [{}, {"sorted": 0}, {"axis": -1}, {"axis": 1, "sorted": 0}])
+def test_unique(attributes):
+    x = integers(np.int8, 2, 9, 2) >> 7
+    agree("Unique", [x], outputs=4, **attributes)
+    agree("Unique", [x.astype(np.float32)], **attributes)

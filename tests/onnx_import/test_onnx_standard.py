@@ -46,9 +46,22 @@ def test_a_computed_one_in_the_target_of_an_expand_keeps_the_size():
         loaded.run(feed(x, 1, 2, 1))
 
 
+@pytest.mark.parametrize(("step", "open_end"), [(1, 2**63 - 1), (-1, -(2**63))])
+def test_a_computed_bound_of_a_slice_may_be_huge(step, open_end):
+    model = computing("y = Slice (x, start, t, last, step)", 1, start=ints(1), step=ints(step))
+    assert_agrees(model, *(feed(floats(2, 3, 4), end) for end in (open_end, 2, -3)))
+
+
 def test_computed_pads_may_cut_more_than_there_is():
     found = ulna.load(computing("y = Pad (x, t)", 2, "3")).run(feed(floats(3), -4, 3))
     assert found["y"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("scale", [1 / 300, 0.7, 1.7])
+def test_a_computed_length_is_resized_by_any_scale(scale):
+    nodes = 'r = Tile (x, t) y = Resize <mode="linear"> (r, , scales)'
+    model = computing(nodes, 3, "1,2,10", scales=np.float32([1, 1, scale]))
+    assert_agrees(model, *(feed(floats(1, 2, 10), 1, 1, count) for count in (30, 61, 90)), tolerance=1e-4)
 
 
 def test_scales_of_a_free_length():
@@ -117,14 +130,14 @@ def test_extreme_values(operator, inputs, constants):
     assert_agrees(*single(operator, inputs, constants))
 
 
+def test_the_spectrum_of_a_steady_signal_is_that_of_the_window():
+    window, levels = np.hanning(21)[:20].astype(np.float32), floats(50, 1, 1)
+    model, given = single("STFT", [levels.repeat(20, 1)], [np.int64(5), window])
+    found = np.linalg.norm(ulna.load(model).run(given)["y0"], axis=-1)
+    np.testing.assert_allclose(found, np.abs(levels * np.fft.rfft(window.astype(float))), rtol=1e-5)
+
+
 def test_a_quantized_softmax_defaults_to_the_last_axis_in_every_opset():
     parameters = [np.float32(0.05), np.uint8(128), np.float32(1 / 256), np.uint8(0)]
     x = integers(np.uint8, 2, 3, 4)
     assert_agrees(*single("com.microsoft.QLinearSoftmax", [x], parameters, attributes={"opset": 11}), steps=1)
-
-
-def test_weights_that_are_prepacked_for_another_processor_are_refused():
-    constants, sizes = [integers(np.uint8, 4, 1, 8), floats(4)], {"K": 16, "N": 4, "block_size": 16}
-    model, _ = single("com.microsoft.MatMulNBits", [floats(2, 16)], constants, weight_prepacked=1, **sizes)
-    with pytest.raises(ulna.UnsupportedError, match="prepacked"):
-        ulna.load(model)

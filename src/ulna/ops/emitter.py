@@ -17,6 +17,7 @@ from ulna.ir.quantization import Quantization
 from ulna.ir.sizes import LARGEST_SIZE, Dim, NeedsShapes, Shape, Size, bounds, is_fixed, require_at_least, substitute
 from ulna.ir.types import INT32, INT64, TensorType
 from ulna.ops.conversion import Cast
+from ulna.ops.elementwise import Unary
 from ulna.ops.movement import Concat, Movement
 from ulna.ops.shapes import ReadSizes, SizeValues
 from ulna.ops.window import Windowed
@@ -184,10 +185,11 @@ class Emitter:
         if reads_sizes:
             raise NeedsShapes(f"{tensor} depends on a free size")
 
-    def sizes_of(self, tensor: Tensor, what: str, least: int = -LARGEST_SIZE) -> Shape:
+    def sizes_of(self, tensor: Tensor, what: str, least: int = -LARGEST_SIZE, clamped: bool = False) -> Shape:
         """The elements of an integer tensor as sizes, such as a reshape's target.
 
-        Computed elements become new symbols that are at least `least`, and end a stage.
+        Computed elements become new symbols that are at least `least`, and end a stage. With `clamped`, one that
+        is out of range is moved into it and not refused, as a slice's bound for "to the end" needs.
         """
         if tensor.dtype.kind not in "iu":
             raise ModelError(f"{what} must hold integers, not {tensor.dtype}")
@@ -195,12 +197,14 @@ class Emitter:
             return tuple(value.ravel().tolist())
         node = tensor.producer
         if node and isinstance(node.op, Cast) and (node.inputs[0].dtype, tensor.dtype) == (INT32, INT64):
-            return self.sizes_of(node.inputs[0], what, least)  # TensorFlow computes its shapes in int32.
+            return self.sizes_of(node.inputs[0], what, least, clamped)  # TensorFlow computes its shapes in int32.
         if node and isinstance(node.op, Concat) and tensor.rank == 1:
             # Its known parts stay known, so that kernels can bake them in.
-            return tuple(size for part in node.inputs for size in self.sizes_of(part, what, least))
+            return tuple(size for part in node.inputs for size in self.sizes_of(part, what, least, clamped))
         if inputs := self._sources(tensor)[0]:
             raise NeedsValues(inputs)
+        if clamped:
+            return self.sizes_of(self.add(Unary("clamp", (least, LARGEST_SIZE)), tensor), what, least)
         if tensor not in self._read_sizes:
             count = int(tensor.type.size)
             check_limit(self.limits, "rank", count // 2, f"half the length of {what}")

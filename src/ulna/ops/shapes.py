@@ -1,4 +1,4 @@
-"""Operators that turn sizes into values, and values into sizes."""
+"""Operators that turn sizes into values, and those whose values decide a size."""
 
 from __future__ import annotations
 
@@ -74,3 +74,28 @@ class NonZero(Op):
 
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
         return np.argwhere(x).astype(np.int64)
+
+
+@dataclass(frozen=True)
+class Unique(Op):
+    """Finds the distinct slices along the first axis, in ascending order or else in order of appearance.
+
+    The int64 outputs are where each first occurs, which of them each slice is, and how often each occurs.
+    """
+
+    count: Dim
+    ascending: bool
+
+    @property
+    def measured(self) -> tuple[Dim, ...]:
+        return (self.count,)
+
+    def infer(self, x: TensorType) -> tuple[TensorType, ...]:
+        check(x.rank and not x.is_per_axis, "{} has no slices to compare", x)
+        return tuple(TensorType([size], INT64) for size in (self.count, x.shape[0], self.count))
+
+    def evaluate(self, types: Types, x: NDArray) -> tuple[NDArray, ...]:
+        _, firsts, which, counts = np.unique(x, True, True, True, axis=0, equal_nan=False)
+        order = np.arange(len(firsts)) if self.ascending else np.argsort(firsts)
+        results = firsts[order], np.argsort(order)[which.ravel()], counts[order]
+        return tuple(result.astype(np.int64) for result in results)

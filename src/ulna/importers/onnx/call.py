@@ -25,6 +25,12 @@ _Choice = TypeVar("_Choice", bound=str)
 _REQUIRED: Any = object()
 
 
+def needed(*inputs: Tensor | None) -> list[Tensor]:
+    """For required inputs that follow optional ones, and so have a default."""
+    check(all(inputs), "an input that it needs is left out")
+    return list(filter(None, inputs))
+
+
 class Call(Arithmetic):
     """A node's attributes, checked as they are read, and the means to emit its translation."""
 

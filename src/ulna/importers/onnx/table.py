@@ -64,6 +64,11 @@ OPERATORS: dict[str, Operator] = {}
 """By name, which follows the domain and a dot unless the domain is the standard one."""
 
 
+def microsoft(*names: str) -> list[str]:
+    """The names of operators in ONNX Runtime's own domain."""
+    return [f"com.microsoft.{name}" for name in names]
+
+
 def translates(
     *names: str,
     takes: Form = "plain",

@@ -1,7 +1,7 @@
 """One module for each family of ONNX operators. Importing a module adds its translators to the table."""
 
 from ulna.importers.onnx.operators import (  # noqa: F401
-    attention,
+    activations,
     control,
     einsum,
     elementwise,
@@ -19,4 +19,5 @@ from ulna.importers.onnx.operators import (  # noqa: F401
     sampling,
     shapes,
     signal,
+    softmax,
 )

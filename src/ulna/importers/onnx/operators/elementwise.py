@@ -105,22 +105,6 @@ def gelu(call: Call, x: Tensor) -> Tensor:
     return activate(call, "gelu" if call.choice("approximate", "none", "tanh") == "none" else "gelu_tanh", x)
 
 
-@translates("Selu")
-def selu(call: Call, x: Tensor) -> Tensor:
-    curve = call.unary("elu", x, call.number("alpha", 1.67326319217681884765625))
-    return call.multiply(curve, call.number("gamma", 1.05070102214813232421875))
-
-
-@translates("Softsign")
-def softsign(call: Call, x: Tensor) -> Tensor:
-    return call.divide(x, call.add(call.unary("abs", x), 1))
-
-
-@translates("ThresholdedRelu")
-def thresholded_relu(call: Call, x: Tensor) -> Tensor:
-    return call.select(call.binary("greater", x, call.number("alpha", 1.0)), x, 0)
-
-
 @translates("Not", "BitwiseNot")
 def invert(call: Call, x: Tensor) -> Tensor:
     return call.unary("not", x)

@@ -18,6 +18,7 @@ from ulna.ops.compose import (
     cast,
     concat,
     expand_axes,
+    move_axis,
     reshape,
     slice_axis,
     split,
@@ -26,7 +27,7 @@ from ulna.ops.compose import (
 )
 from ulna.ops.indexing import Combine, Gather, GatherElements, GatherND, ScatterElements, ScatterND
 from ulna.ops.reduction import TopK
-from ulna.ops.shapes import NonZero
+from ulna.ops.shapes import NonZero, Unique
 from ulna.ops.suppression import NonMaxSuppression
 
 _COMBINE: dict[str, Combine] = {"none": "replace", "add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
@@ -133,6 +134,15 @@ def compress(call: Call, x: Tensor, condition: Tensor) -> Tensor:
     check(condition.rank == 1, "the condition must be a vector, not {}", condition.type)
     x = x if "axis" in call.attributes else reshape(call.emit, x, [x.type.size])
     return call.emit.add(Gather(call.axis(x, 0)), x, squeeze_axes(call.emit, _places_of_nonzero(call, condition), [1]))
+
+
+@translates("Unique", keeps_half=True)
+def unique(call: Call, x: Tensor) -> list[Tensor]:
+    emit = call.emit
+    x = x if "axis" in call.attributes else reshape(emit, x, [x.type.size])
+    axis, op = call.axis(x, 0), Unique(emit.symbol("count", 0), call.flag("sorted", True))
+    firsts, which, counts = emit.add_many(op, move_axis(emit, x, axis, 0))
+    return [emit.add(Gather(axis), x, firsts), firsts, which, counts]
 
 
 @translates("TopK")

@@ -7,6 +7,7 @@ from typing import Any
 
 from ulna.errors import UnsupportedError
 from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.operators.pictures import channels_first, channels_last
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check, check_axis
@@ -22,15 +23,6 @@ from ulna.ir.sizes import (
 )
 from ulna.ops import blocks, compose
 from ulna.ops.movement import Pad
-
-
-def channels_last(call: Call, x: Tensor) -> Tensor:
-    check(x.rank >= 2, "{} has no channel axis", x.type)
-    return compose.move_axis(call.emit, x, 1, -1)
-
-
-def channels_first(call: Call, x: Tensor) -> Tensor:
-    return compose.move_axis(call.emit, x, -1, 1)
 
 
 def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
@@ -90,8 +82,8 @@ def slice_(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    firsts = call.emit.sizes_of(starts, "the starts") if starts else call.integers("starts")
-    lasts = call.emit.sizes_of(ends, "the ends") if ends else call.integers("ends")
+    firsts = call.emit.sizes_of(starts, "the starts", clamped=True) if starts else call.integers("starts")
+    lasts = call.emit.sizes_of(ends, "the ends", clamped=True) if ends else call.integers("ends")
     named = distinct_axes(call.axes(axes) or range(len(firsts)), x.rank)
     strides = call.axes(steps, "steps") or (1,) * len(firsts)
     check(len(firsts) == len(lasts) == len(named) == len(strides), "its starts, ends, axes and steps differ in length")

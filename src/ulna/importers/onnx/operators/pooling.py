@@ -1,4 +1,4 @@
-"""Pooling, and the window attributes that it shares with convolution."""
+"""Pooling."""
 
 from __future__ import annotations
 
@@ -9,39 +9,24 @@ from dataclasses import replace
 from ulna.errors import UnsupportedError
 from ulna.importers.onnx.call import Call
 from ulna.importers.onnx.encodings import is_narrow
-from ulna.importers.onnx.operators.movement import channels_first, channels_last
+from ulna.importers.onnx.operators.pictures import (
+    channels_first,
+    channels_last,
+    explicit_window,
+    padding_mode,
+    window_over,
+)
 from ulna.importers.onnx.operators.reduction import reduce_real
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.quantization import Encoding
-from ulna.ir.sizes import Shape, Size, larger, product, smaller
+from ulna.ir.sizes import Size, larger, product, smaller
 from ulna.ops.compose import broadcast, cast, pad, reduce, reshape, stack, transpose, view
 from ulna.ops.indexing import GatherElements, ScatterElements
 from ulna.ops.pooling import AveragePool, MaxPool
 from ulna.ops.reduction import ArgReduce
 from ulna.ops.window import Window
-
-
-def explicit_window(call: Call, kernel: tuple[int, ...]) -> Window:
-    """The window as the attributes spell it out, whatever `auto_pad` says."""
-    window = Window.valid(kernel, call.integers("strides", ()), call.integers("dilations", ()))
-    window.output_space(window.spans)
-    pads = call.integers("pads", ()) or (0,) * 2 * len(kernel)
-    check(len(pads) == 2 * len(kernel), "there are {} pads for {} spatial axes", len(pads), len(kernel))
-    return replace(window, padding=tuple(zip(pads, pads[len(kernel) :])))
-
-
-def padding_mode(call: Call) -> str:
-    return call.choice("auto_pad", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "") or "NOTSET"
-
-
-def window_over(call: Call, space: Shape, kernel: tuple[int, ...]) -> Window:
-    check(len(kernel) == len(space), "the kernel {} does not fit {} spatial axes", list(kernel), len(space))
-    window, mode = explicit_window(call, kernel), padding_mode(call)
-    if mode == "VALID":
-        return replace(window, padding=((0, 0),) * len(kernel))
-    return window if mode == "NOTSET" else window.same(space, odd_first=mode == "SAME_LOWER")
 
 
 def _pool_window(call: Call, x: Tensor) -> tuple[Window, tuple[tuple[Size, Size], ...]]:

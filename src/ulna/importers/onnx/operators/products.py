@@ -6,8 +6,13 @@ import numpy as np
 
 from ulna.importers.onnx.call import Call
 from ulna.importers.onnx.encodings import is_narrow, labelled
-from ulna.importers.onnx.operators.movement import channels_first, channels_last
-from ulna.importers.onnx.operators.pooling import explicit_window, padding_mode, window_over
+from ulna.importers.onnx.operators.pictures import (
+    channels_first,
+    channels_last,
+    explicit_window,
+    padding_mode,
+    window_over,
+)
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check

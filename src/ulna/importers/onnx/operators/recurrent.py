@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from ulna.importers.onnx.arithmetic import Arithmetic
 from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.operators.activations import Activation
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
@@ -18,40 +19,10 @@ from ulna.ops.compose import broadcast, cast, move_axis, reshape, slice_axis, sp
 from ulna.ops.emitter import Emitter
 from ulna.ops.products import FullyConnected
 
-# By name, the defaults of the parameters that each takes from `activation_alpha` and `activation_beta`.
-_ACTIVATIONS: dict[str, tuple[float, ...]] = {
-    **dict.fromkeys(("sigmoid", "tanh", "relu", "softplus", "softsign"), ()),
-    "leakyrelu": (0.01,),
-    "elu": (1.0,),
-    "thresholdedrelu": (1.0,),
-    "hardsigmoid": (0.2, 0.5),
-    "affine": (1.0, 0.0),
-    "scaledtanh": (1.0, 1.0),
-}
-_UNARY_NAMES = {"sigmoid": "logistic", "leakyrelu": "leaky_relu", "hardsigmoid": "hard_sigmoid", "relu": "clamp"}
-
-
-class _Activation(NamedTuple):
-    name: str
-    parameters: tuple[float, ...]
-
-    def __call__(self, step: Arithmetic, x: Tensor, clip: float = math.inf) -> Tensor:
-        x = step.unary("clamp", x, -clip, clip) if clip < math.inf else x
-        if self.name == "affine":
-            return step.affine(x, *self.parameters)
-        if self.name == "scaledtanh":
-            return step.affine(step.unary("tanh", step.affine(x, self.parameters[1])), self.parameters[0])
-        if self.name == "softsign":
-            return step.divide(x, step.add(step.unary("abs", x), 1))
-        if self.name == "thresholdedrelu":
-            return step.select(step.binary("greater", x, self.parameters[0]), x, 0)
-        parameters = (0.0, math.inf) if self.name == "relu" else self.parameters
-        return step.unary(_UNARY_NAMES.get(self.name, self.name), x, *parameters)
-
 
 @dataclass(frozen=True)
 class _Settings:
-    activations: Sequence[_Activation]
+    activations: Sequence[Activation]
     clip: float
     couples_forget_gate: bool
     resets_after_product: bool
@@ -97,25 +68,32 @@ def _lstm_cell(step: Arithmetic, how: _Settings, state: list[Tensor], x: Tensor,
     return [step.multiply(opened(1, cell), squash_cell(step, cell)), cell]
 
 
-_KINDS: dict[str, tuple[_Cell, int, list[str]]] = {
-    "RNN": (_rnn_cell, 1, ["tanh"]),
-    "GRU": (_gru_cell, 3, ["sigmoid", "tanh"]),
-    "LSTM": (_lstm_cell, 4, ["sigmoid", "tanh", "tanh"]),
+class _Kind(NamedTuple):
+    cell: _Cell
+    gates: int
+    default_activations: list[str]
+
+
+_LSTM = _Kind(_lstm_cell, 4, ["sigmoid", "tanh", "tanh"])
+_KINDS = {
+    "RNN": _Kind(_rnn_cell, 1, ["tanh"]),
+    "GRU": _Kind(_gru_cell, 3, ["sigmoid", "tanh"]),
+    "LSTM": _LSTM,
+    "DynamicQuantizeLSTM": _LSTM,
 }
 
 
 def _settings(call: Call, directions: int) -> list[_Settings]:
-    defaults = _KINDS[call.op_type][2]
-    names = [name.lower() for name in call.texts("activations")] or defaults * directions
+    defaults = _KINDS[call.op_type].default_activations
+    names = call.texts("activations") or defaults * directions
     check(len(names) >= len(defaults) * directions, "it has only {} activations", len(names))
-    check(set(names) <= _ACTIVATIONS.keys(), "the activations {} are not all known", names)
     given = [iter(call.numbers(f"activation_{letter}", ())) for letter in ("alpha", "beta")]
-    activations = [_Activation(name, tuple(map(next, given, _ACTIVATIONS[name]))) for name in names]
+    activations = [Activation.named(name, *given) for name in names]
     flags = call.number("clip", math.inf), call.flag("input_forget"), call.flag("linear_before_reset")
     return [_Settings(activations[index * len(defaults) :][: len(defaults)], *flags) for index in range(directions)]
 
 
-@translates(*_KINDS)
+@translates("RNN", "GRU", "LSTM")
 def recurrent(
     call: Call,
     x: Tensor,
@@ -127,13 +105,13 @@ def recurrent(
     first_cell: Tensor | None = None,
     peepholes: Tensor | None = None,
 ) -> list[Tensor]:
-    emit, batch_first, is_lstm = call.emit, call.flag("layout"), call.op_type == "LSTM"
+    emit, batch_first, is_lstm = call.emit, call.flag("layout"), _KINDS[call.op_type] is _LSTM
     direction = call.choice("direction", "forward", "reverse", "bidirectional")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     check(x.rank == weights.rank == recurrence.rank == 3 and x.type.is_float, "it takes floats of rank 3")
     check(is_lstm or not (first_cell or peepholes), "it takes at most six inputs")
     width = int(recurrence.shape[2])
-    expected = (len(backwards), _KINDS[call.op_type][1] * width)
+    expected = (len(backwards), _KINDS[call.op_type].gates * width)
     check(weights.shape[:2] == recurrence.shape[:2] == expected, "{} and {} do not fit", weights.type, recurrence.type)
     x = move_axis(emit, x, int(batch_first), 0)
     shape = (len(backwards), x.shape[1], width)
@@ -183,7 +161,7 @@ def _run(
     backwards: bool,
 ) -> list[Tensor]:
     """The last state and every step's output. Past the end of its sequence, a state is kept and the output is 0."""
-    cell, count, sequences = _KINDS[call.op_type][0], len(state), [inputs]
+    cell, count, sequences = _KINDS[call.op_type].cell, len(state), [inputs]
     if lengths:
         ends = reshape(call.emit, cast(call.emit, lengths, "int64"), (1, inputs.shape[1], 1))
         sequences.append(call.binary("less", call.positions(inputs.shape[0], 0, 3), ends))

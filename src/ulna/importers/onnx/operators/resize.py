@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from ulna.importers.onnx.call import Call
 from ulna.importers.onnx.encodings import is_narrow
-from ulna.importers.onnx.operators.movement import channels_first, channels_last, distinct_axes
+from ulna.importers.onnx.operators.movement import distinct_axes
+from ulna.importers.onnx.operators.pictures import channels_first, channels_last
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
@@ -67,9 +68,10 @@ def upsample(call: Call, x: Tensor, scales: Tensor | None = None) -> Tensor:
     check(len(factors) == x.rank, "there are {} scales for rank {}", len(factors), x.rank)
     mode = call.choice("mode", "nearest", "linear", "bilinear").removeprefix("bi")
     if mode == "nearest":  # Before opset 11, it rounds up along the axes that shrink and down along the others.
-        shrunk = [_scaled_axis(size, min(factor, 1.0)) for size, factor in zip(x.shape, factors)]
+        shrunk = [_scaled_axis(call, size, min(factor, 1.0)) for size, factor in zip(x.shape, factors)]
         x, factors = _resample(call, x, shrunk, _Method(mode, "asymmetric", "ceil")), [max(f, 1.0) for f in factors]
-    return _resample(call, x, list(map(_scaled_axis, x.shape, factors)), _Method(mode, "asymmetric", "floor"))
+    axes = [_scaled_axis(call, size, factor) for size, factor in zip(x.shape, factors)]
+    return _resample(call, x, axes, _Method(mode, "asymmetric", "floor"))
 
 
 @translates("Resize", takes="real")
@@ -102,7 +104,8 @@ def _changed_axes(call: Call, lengths: list[Size], scales: Tensor | None, sizes:
     check(len(given) == 1, "it needs either scales or sizes")
     check(fixed(given[0].shape) == (len(lengths),), "{} does not fit {} axes", given[0].type, len(lengths))
     if given[0] is scales:
-        return list(map(_scaled_axis, lengths, call.value(call.real(given[0]), "the scales").tolist()))
+        factors = call.value(call.real(given[0]), "the scales").tolist()
+        return [_scaled_axis(call, length, factor) for length, factor in zip(lengths, factors)]
     wanted = call.shape(given[0])
     policy = call.choice("keep_aspect_ratio_policy", "stretch", "not_larger", "not_smaller")
     if policy == "stretch":
@@ -111,12 +114,14 @@ def _changed_axes(call: Call, lengths: list[Size], scales: Tensor | None, sizes:
     return [_Axis(length, math.floor(scale * int(length) + 0.5), scale) for length in lengths]
 
 
-def _scaled_axis(length: Size, scale: float) -> _Axis:
+def _scaled_axis(call: Call, length: Size, scale: float) -> _Axis:
     check(0 < scale < math.inf, "a scale must be positive and finite, not {}", scale)
     ratio = Fraction(scale)
     if isinstance(length, Dim) and ratio.denominator <= 256:
         return _Axis(length, length * ratio.numerator // ratio.denominator, scale)
-    return _Axis(length, int(np.float32(scale) * np.float32(int(length))), scale)
+    # No formula rounds as this product does in float32, so for a free length it is computed during the run.
+    size = cast(call.emit, call.multiply(call.scalar(length, FLOAT32), scale), INT64)
+    return _Axis(length, call.size(size, "a resized length"), scale)
 
 
 def _resample(call: Call, x: Tensor, axes: list[_Axis], method: _Method) -> Tensor:

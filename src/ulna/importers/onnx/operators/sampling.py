@@ -7,8 +7,7 @@ import itertools
 
 from ulna.errors import UnsupportedError
 from ulna.importers.onnx.call import Call
-from ulna.importers.onnx.operators.movement import channels_first, channels_last
-from ulna.importers.onnx.operators.pooling import window_over
+from ulna.importers.onnx.operators.pictures import channels_first, channels_last, window_over
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
@@ -16,6 +15,7 @@ from ulna.ir.sizes import Size, larger, product, require_equal
 from ulna.ir.types import INT64
 from ulna.ops.compose import broadcast, cast, reshape, split, squeeze_axes, view
 from ulna.ops.indexing import Gather, ScatterElements
+from ulna.ops.regions import RoiAlign
 
 _CUBIC_SHARPNESS = -0.75
 
@@ -76,6 +76,19 @@ def _cubic(call: Call, distance: Tensor) -> Tensor:
     near = call.affine(call.affine(distance, a + 2, -(a + 3)), call.unary("square", distance), 1)
     far = call.affine(call.affine(call.affine(distance, a, -5 * a), distance, 8 * a), distance, -4 * a)
     return call.select(call.binary("less_equal", distance, 1), near, far)
+
+
+@translates("RoiAlign")
+def roi_align(call: Call, x: Tensor, boxes: Tensor, pictures: Tensor) -> Tensor:
+    coordinates = call.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel")
+    op = RoiAlign(
+        size=(call.integer("output_height", 1), call.integer("output_width", 1)),
+        kind="mean" if call.choice("mode", "avg", "max") == "avg" else "max",
+        scale=call.number("spatial_scale", 1.0),
+        samples=call.integer("sampling_ratio", 0),
+        half_pixel=coordinates == "half_pixel" and call.opset >= 16,
+    )
+    return channels_first(call, call.emit.add(op, channels_last(call, x), boxes, pictures))
 
 
 @translates("Col2Im")

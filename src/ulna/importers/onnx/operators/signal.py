@@ -44,8 +44,10 @@ def stft(call: Call, x: Tensor, step: Tensor, window: Tensor | None = None, leng
     frames = call.emit.add(Gather(1), x, places)
     if window:
         require_equal(window.shape[0], width, "the lengths of the window and of a frame")
-        frames = call.multiply(frames, expand_axes(call.emit, window, [1]))
-    return _transform(call, frames, Fft(2, width, False, call.flag("onesided", True)))
+        # Products rounded to float32 can cancel to exactly 0 in a steady signal. Vocoders divide by the result.
+        wide = (cast(call.emit, each, np.float64) for each in (frames, expand_axes(call.emit, window, [1])))
+        frames = call.multiply(*wide)
+    return cast(call.emit, _transform(call, frames, Fft(2, width, False, call.flag("onesided", True))), x.dtype)
 
 
 @translates("MelWeightMatrix")

@@ -1,46 +1,41 @@
-"""ONNX Runtime's own operators, which its quantizer and its optimizer write."""
+"""Operators on 8-bit integers, which ONNX Runtime's static and dynamic quantizers write."""
 
 from __future__ import annotations
 
-from ulna.errors import UnsupportedError
-from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.call import Call, needed
 from ulna.importers.onnx.encodings import quantize
 from ulna.importers.onnx.operators.elementwise import activate, combine
-from ulna.importers.onnx.operators.movement import channels_first, channels_last
+from ulna.importers.onnx.operators.pictures import channels_first, channels_last
 from ulna.importers.onnx.operators.pooling import average_pixels
 from ulna.importers.onnx.operators.products import general_product, multiply_matrices
 from ulna.importers.onnx.operators.quantized import centre, dynamic_quantize, matmul_integer, operand, result
-from ulna.importers.onnx.operators.reduction import reduce_real, reduced_axes, softmax_of
-from ulna.importers.onnx.table import translates
+from ulna.importers.onnx.operators.recurrent import recurrent
+from ulna.importers.onnx.operators.reduction import reduce_real, reduced_axes
+from ulna.importers.onnx.operators.softmax import softmax_of
+from ulna.importers.onnx.table import microsoft, translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
 from ulna.ir.types import FLOAT32
-from ulna.ops.compose import cast, concat, move_axis, reshape
-from ulna.ops.reduction import Normalize
+from ulna.ops.compose import (
+    cast,
+    concat,
+    move_axis,
+    reshape,
+)
 
 
-def _named(*names: str) -> list[str]:
-    return [f"com.microsoft.{name}" for name in names]
-
-
-def _needed(*inputs: Tensor | None) -> list[Tensor]:
-    """For required inputs that follow optional ones."""
-    check(all(inputs), "an input that it needs is left out")
-    return list(filter(None, inputs))
-
-
-@translates(*_named("QLinearAdd", "QLinearMul"), takes="stored", gives="stored")
+@translates(*microsoft("QLinearAdd", "QLinearMul"), takes="stored", gives="stored")
 def qlinear_binary(call: Call, *inputs: Tensor | None) -> Tensor:
     check(len(inputs) in (7, 8), "it cannot take {} inputs", len(inputs))
-    a, a_scale, b, b_scale, scale = _needed(*(inputs[index] for index in (0, 1, 3, 4, 6)))
+    a, a_scale, b, b_scale, scale = needed(*(inputs[index] for index in (0, 1, 3, 4, 6)))
     output = result(call, scale, [*inputs, None][7], a.dtype)
     a, b = operand(call, a, a_scale, inputs[2]), operand(call, b, b_scale, inputs[5])
     return combine(call, "add" if call.op_type == "QLinearAdd" else "multiply", a, b, output)
 
 
 @translates(
-    *_named("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearReduceMean"),
-    *_named("QLinearAveragePool", "QLinearGlobalAveragePool"),
+    *microsoft("QLinearSigmoid", "QLinearLeakyRelu", "QLinearSoftmax", "QLinearReduceMean"),
+    *microsoft("QLinearAveragePool", "QLinearGlobalAveragePool"),
     takes="stored",
     gives="stored",
 )
@@ -52,7 +47,7 @@ def qlinear_unary(
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
 ) -> Tensor:
-    x, output = operand(call, x, x_scale, x_zero), result(call, _needed(scale)[0], zero_point, x.dtype)
+    x, output = operand(call, x, x_scale, x_zero), result(call, needed(scale)[0], zero_point, x.dtype)
     if call.op_type == "QLinearSigmoid":
         return activate(call, "logistic", x, output=output)
     if call.op_type == "QLinearLeakyRelu":
@@ -70,26 +65,26 @@ def qlinear_unary(
     return y if is_last else channels_first(call, y)
 
 
-@translates(*_named("QLinearConcat"), takes="stored", gives="stored")
+@translates(*microsoft("QLinearConcat"), takes="stored", gives="stored")
 def qlinear_concat(call: Call, scale: Tensor, zero_point: Tensor, *rest: Tensor | None) -> Tensor:
     check(rest and len(rest) % 3 == 0, "each input needs a scale and a zero point")
-    output, given = result(call, scale, zero_point, zero_point.dtype), _needed(*rest)
+    output, given = result(call, scale, zero_point, zero_point.dtype), needed(*rest)
     parts = [
         quantize(call.emit, operand(call, *triple), output) for triple in zip(given[::3], given[1::3], given[2::3])
     ]
     return concat(call.emit, parts, call.integer("axis"))
 
 
-@translates(*_named("QLinearWhere"), takes="stored", gives="stored")
+@translates(*microsoft("QLinearWhere"), takes="stored", gives="stored")
 def qlinear_where(call: Call, condition: Tensor, *rest: Tensor | None) -> Tensor:
     check(len(rest) == 8, "it cannot take {} inputs", len(rest) + 1)
-    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = _needed(*rest)
+    a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = needed(*rest)
     output = result(call, scale, zero_point, a.dtype)
     choices = operand(call, a, a_scale, a_zero), operand(call, b, b_scale, b_zero)
     return call.select(condition, *(quantize(call.emit, choice, output) for choice in choices))
 
 
-@translates(*_named("QGemm"), takes="stored", gives="stored")
+@translates(*microsoft("QGemm"), takes="stored", gives="stored")
 def quantized_gemm(
     call: Call,
     a: Tensor,
@@ -117,7 +112,7 @@ def quantized_gemm(
     return quantize(emit, y, output) if output else y
 
 
-@translates(*_named("MatMulIntegerToFloat"))
+@translates(*microsoft("MatMulIntegerToFloat"))
 def matmul_integer_to_float(
     call: Call,
     a: Tensor,
@@ -134,7 +129,7 @@ def matmul_integer_to_float(
     return call.affine(cast(call.emit, y, a_scale.dtype), None, bias)
 
 
-@translates(*_named("DynamicQuantizeMatMul"))
+@translates(*microsoft("DynamicQuantizeMatMul"))
 def dynamic_matmul(
     call: Call, a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
@@ -142,32 +137,16 @@ def dynamic_matmul(
     return matmul_integer_to_float(call, steps, b, scale, b_scale, zero_point, b_zero, bias)
 
 
-@translates(*_named("FusedMatMul", "TransposeMatMul"))
-def fused_matmul(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    def arranged(x: Tensor, letter: str) -> Tensor:
-        x = move_axis(call.emit, x, 0, -2) if call.flag(f"transBatch{letter}") else x
-        return move_axis(call.emit, x, -1, -2) if call.flag(f"trans{letter}") and x.rank > 1 else x
+@translates(*microsoft("DynamicQuantizeLSTM"), note="the weights are widened to floats, and the input is not rounded")
+def dynamic_lstm(call: Call, x: Tensor, weights: Tensor, recurrence: Tensor, *rest: Tensor | None) -> list[Tensor]:
+    check(len(rest) == 9, "it cannot take {} inputs", len(rest) + 3)
+    parameters = needed(*rest[5:])
 
-    return call.affine(multiply_matrices(call, arranged(a, "A"), arranged(b, "B")), call.number("alpha", 1.0))
+    def widened(steps: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        """From [directions, depth, gates], with a scale for each direction or each gate, to an LSTM's weights."""
+        check(steps.rank == 3, "{} cannot be the weights", steps.type)
+        scale, zero_point = (reshape(call.emit, each, (steps.shape[0], 1, -1)) for each in (scale, zero_point))
+        centred = call.subtract(cast(call.emit, steps, x.dtype), cast(call.emit, zero_point, x.dtype))
+        return move_axis(call.emit, call.multiply(centred, scale), 1, 2)
 
-
-@translates(*_named("BiasGelu", "FastGelu"))
-def bias_gelu(call: Call, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return call.unary("gelu" if call.op_type == "BiasGelu" else "gelu_tanh", call.affine(x, None, bias))
-
-
-@translates(*_named("QuickGelu"))
-def quick_gelu(call: Call, x: Tensor) -> Tensor:
-    return call.multiply(x, call.unary("logistic", call.affine(x, call.number("alpha", 1.702))))
-
-
-@translates(*_named("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), note="without its statistics")
-def skip_layer_norm(call: Call, x: Tensor, skip: Tensor, scale: Tensor, *rest: Tensor | None) -> list[Tensor]:
-    if call.gives(1) or call.gives(2):
-        raise UnsupportedError("its statistics serve training, which is not implemented")
-    is_rms = "Simplified" in call.op_type
-    check(len(rest) <= 2 - is_rms, "it cannot take {} inputs", len(rest) + 3)
-    offset, bias = [*[None] * is_rms, *rest, None, None][:2]
-    total = call.affine(call.add(x, skip), None, bias)
-    op = Normalize("rms" if is_rms else "layer", call.number("epsilon", 1e-12))
-    return [call.affine(call.emit.add(op, total), scale, offset), total, total, total]
+    return recurrent(call, x, widened(weights, *parameters[:2]), widened(recurrence, *parameters[2:]), *rest[:5])
