@@ -62,6 +62,16 @@ def test_a_file_cut_off_anywhere_resumes_to_the_same_bytes(folder, name):
         assert Path(name).read_bytes() == whole
 
 
+@pytest.mark.parametrize("name", ["../rows.jsonl", "../rows.csv"])
+def test_a_row_deleted_in_an_editor_is_scored_again(folder, name):
+    ulna_command("run", DETECTOR, folder, "-o", name)
+    *kept, deleted = Path(name).read_bytes().splitlines()
+    edited = b"\xef\xbb\xbf" + b"\r\n".join([*kept, b"", b""])
+    Path(name).write_bytes(edited)
+    ulna_command("run", DETECTOR, folder, "-o", name, "--resume")
+    assert Path(name).read_bytes() == edited + deleted + b"\n"
+
+
 @pytest.mark.parametrize(("name", "text"), [("../a.jsonl", "notes"), ("../a.jsonl", "[1]\n"), ("../a.csv", "a,b\n1")])
 def test_another_kind_of_file_is_not_resumed(folder, name, text):
     Path(name).write_text(text)
@@ -71,6 +81,22 @@ def test_another_kind_of_file_is_not_resumed(folder, name, text):
 
 def test_rows_never_replace_an_input(folder):
     assert "would replace" in ulna_command("run", DETECTOR, folder, "-o", GOOD[1], "--resume", status=1).stderr
+
+
+def test_rows_are_not_written_into_a_picture(folder):
+    assert "--draw" in ulna_command("run", DETECTOR, SCENE, "-o", "found.png", status=2).stderr
+    assert not Path("found.png").exists()
+
+
+def test_files_of_other_kinds_are_counted(folder):
+    Path("phone.HEIC").touch()
+    assert "left out 2 of the 6 files in . (.heic, .txt)" in ulna_command("run", DETECTOR, folder).stderr
+
+
+def test_a_job_that_fails_before_its_first_row_can_start_again(folder):
+    ulna_command("run", DETECTOR, folder, "-o", "../rows.csv", "--scheduler", "no such scheme://", status=1)
+    ulna_command("run", DETECTOR, folder, "-o", "../rows.csv")
+    assert len(Path("../rows.csv").read_text(encoding="utf-8").splitlines()) == 1 + len(GOOD)
 
 
 def test_an_empty_folder_is_refused(tmp_path):

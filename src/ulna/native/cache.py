@@ -13,6 +13,8 @@ import stat
 import threading
 from pathlib import Path
 
+from ulna.errors import UlnaError
+
 LARGEST_BYTES = 256 << 20
 
 _ENTRY = re.compile(r"[0-9a-f]{32}\.code(\.[0-9]+-[0-9]+)?")  # with a suffix while it is being written
@@ -25,7 +27,7 @@ _TALLY = "written"  # a file with one byte for each block that was written since
 def folder() -> Path:
     """`ULNA_CACHE`, or the platform's cache for this user."""
     if chosen := os.environ.get("ULNA_CACHE"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))  # A Dockerfile or a service's settings leave a ~ as it is.
     import platformdirs
 
     try:
@@ -60,9 +62,12 @@ class Cache:
 
     def __init__(self) -> None:
         self.folder = folder()
-        self._has_place = self.folder.parts[:1] != (_NO_HOME,)
+        # Elsewhere, a file's owner and mode do not say who can write to it.
+        self._is_usable = os.name == "posix" and self.folder.parts[:1] != (_NO_HOME,)
 
     def read(self, key: str) -> bytes | None:
+        if not self._is_usable:
+            return None
         try:
             with open(self.folder / f"{key}.code", "rb", opener=_open) as file:
                 status = os.fstat(file.fileno())
@@ -76,7 +81,7 @@ class Cache:
 
     def write(self, key: str, content: bytes) -> bool:
         """Says whether the entry is now stored."""
-        if not self._has_place:
+        if not self._is_usable:
             return False
         path, entry = self.folder / f"{key}.code", _digest(key, content) + content
         partial = Path(f"{path}.{os.getpid()}-{threading.get_ident()}")
@@ -135,3 +140,19 @@ def clear() -> None:
     _remove_oldest(folder(), 0)
     with contextlib.suppress(OSError):
         (folder() / _TALLY).unlink()
+
+
+def open_for_reading() -> bool:
+    """Lets every user read the entries, and the folder too unless it holds anything else. Says whether it did."""
+    place = folder()
+    try:
+        entries = list(place.glob("*.code"))
+        for entry in entries:
+            entry.chmod(0o644)
+        if entries and not place.stat().st_mode & stat.S_IXOTH:
+            if any(not _ENTRY.fullmatch(path.name) and path.name != _TALLY for path in place.iterdir()):
+                return False
+            place.chmod(0o755)
+    except OSError as error:
+        raise UlnaError(f"cannot make {place} readable: {error}") from None
+    return True

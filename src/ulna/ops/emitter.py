@@ -14,8 +14,10 @@ from ulna.ir.graph import Graph, Node, Tensor
 from ulna.ir.limits import Limits, check_limit, check_type
 from ulna.ir.op import Op, Types, evaluate_all, infer_all
 from ulna.ir.quantization import Quantization
-from ulna.ir.sizes import LARGEST_SIZE, Dim, NeedsShapes, Shape, Size, bounds, is_fixed, substitute
-from ulna.ir.types import TensorType
+from ulna.ir.sizes import LARGEST_SIZE, Dim, NeedsShapes, Shape, Size, bounds, is_fixed, require_at_least, substitute
+from ulna.ir.types import INT32, INT64, TensorType
+from ulna.ops.conversion import Cast
+from ulna.ops.elementwise import Unary
 from ulna.ops.movement import Concat, Movement
 from ulna.ops.shapes import ReadSizes, SizeValues
 from ulna.ops.window import Windowed
@@ -170,6 +172,8 @@ class Emitter:
         """
         if tensor.value is None:
             self.ask_for(tensor)
+            if not is_fixed(tensor.shape):
+                raise NeedsShapes(f"{what} may be a small input once its shape is known")
             raise UnsupportedError(f"{what} must be a constant or a small input, but is computed while the model runs")
         return tensor.value
 
@@ -181,27 +185,33 @@ class Emitter:
         if reads_sizes:
             raise NeedsShapes(f"{tensor} depends on a free size")
 
-    def sizes_of(self, tensor: Tensor, what: str, least: int = -LARGEST_SIZE) -> Shape:
+    def sizes_of(self, tensor: Tensor, what: str, least: int = -LARGEST_SIZE, clamped: bool = False) -> Shape:
         """The elements of an integer tensor as sizes, such as a reshape's target.
 
-        Computed elements become new symbols that are at least `least`, and end a stage.
+        Computed elements become new symbols that are at least `least`, and end a stage. With `clamped`, one that
+        is out of range is moved into it and not refused, as a slice's bound for "to the end" needs.
         """
         if tensor.dtype.kind not in "iu":
             raise ModelError(f"{what} must hold integers, not {tensor.dtype}")
         if (value := self.known(tensor)) is not None:
             return tuple(value.ravel().tolist())
-        if (node := tensor.producer) and isinstance(node.op, Concat) and tensor.rank == 1:
-            # Its known parts stay known, so that kernels can bake them in and a -1 keeps its meaning.
-            return tuple(size for part in node.inputs for size in self.sizes_of(part, what, least))
+        node = tensor.producer
+        if node and isinstance(node.op, Cast) and (node.inputs[0].dtype, tensor.dtype) == (INT32, INT64):
+            return self.sizes_of(node.inputs[0], what, least, clamped)  # TensorFlow computes its shapes in int32.
+        if node and isinstance(node.op, Concat) and tensor.rank == 1:
+            # Its known parts stay known, so that kernels can bake them in.
+            return tuple(size for part in node.inputs for size in self.sizes_of(part, what, least, clamped))
         if inputs := self._sources(tensor)[0]:
             raise NeedsValues(inputs)
+        if clamped:
+            return self.sizes_of(self.add(Unary("clamp", (least, LARGEST_SIZE)), tensor), what, least)
         if tensor not in self._read_sizes:
             count = int(tensor.type.size)
             check_limit(self.limits, "rank", count // 2, f"half the length of {what}")
             symbols = tuple(self.symbol(f"{tensor.name or 'size'}[{index}]", least) for index in range(count))
             self.add_many(ReadSizes(symbols), tensor)
             self._read_sizes[tensor] = symbols
-        return self._read_sizes[tensor]
+        return tuple(require_at_least(size, least, what) for size in self._read_sizes[tensor])
 
     def _sources(self, tensor: Tensor) -> tuple[set[str] | None, bool]:
         """The small inputs that decide a tensor (None if other data does too), and whether free sizes do."""

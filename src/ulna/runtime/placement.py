@@ -16,7 +16,7 @@ from ulna.ir.sizes import Size, bounds, product
 from ulna.ops.control import Control
 from ulna.ops.shapes import ReadSizes
 
-_BACKENDS = {"cpu": "CpuBackend", "opencl": "OpenClBackend", "reference": "ReferenceBackend"}
+BACKENDS = {"cpu": "CpuBackend", "opencl": "OpenClBackend", "reference": "ReferenceBackend"}
 
 # A trip to a device and back costs about as much as this many multiply-adds or computed elements on the host.
 _WORK_PER_TRIP = 200_000
@@ -26,18 +26,18 @@ _TYPICAL_FREE_SIZE = 64
 
 def open_backends(names: Sequence[str], settings: Settings) -> list[Backend]:
     """Leaves out, with a warning, a backend that cannot start here. Raises `Unavailable` if none can."""
-    if not names or not set(names) <= _BACKENDS.keys():
-        raise InputError(f"backends must be a list of some of {list(_BACKENDS)}, not {names!r}")
+    if not names or not set(names) <= BACKENDS.keys():
+        raise InputError(f"backends must be a list of some of {list(BACKENDS)}, not {names!r}")
     backends, problems = [], []
     for name in dict.fromkeys(names):
         try:
-            backends.append(getattr(importlib.import_module(f"ulna.backends.{name}"), _BACKENDS[name])(settings))
+            backends.append(getattr(importlib.import_module(f"ulna.backends.{name}"), BACKENDS[name])(settings))
         except Unavailable as reason:
             problems.append(f"the {name} backend cannot start: {reason}")
     if not backends:
         raise Unavailable("\n".join(problems))
     for problem in problems:
-        warnings.warn(f"{problem}. The model runs on {backends[0].name}.", RuntimeWarning, stacklevel=3)
+        warnings.warn(f"{problem}. The model runs on {backends[0].name}.", RuntimeWarning, stacklevel=4)
     return backends
 
 
@@ -65,13 +65,9 @@ def place(graph: Graph, backends: Sequence[Backend]) -> dict[Node, Placement]:
         for backend, run in itertools.groupby([placements[node] for node in each.nodes], lambda one: one.backend):
             nodes = [placement.node for placement in run]
             is_everything = each is graph and len(nodes) == len(graph.nodes)
-            if backend and _has_own_memory(backend) and not is_everything and not _is_worth_a_trip(nodes):
+            if backend and backend.has_own_memory and not is_everything and not _is_worth_a_trip(nodes):
                 placements |= _on_host([placements[node] for node in nodes], backend, backends)
     return placements
-
-
-def _has_own_memory(backend: Backend) -> bool:
-    return getattr(backend, "has_own_memory", False)
 
 
 def _is_worth_a_trip(nodes: list[Node]) -> bool:
@@ -97,7 +93,7 @@ def _elements(tensor: Tensor) -> int:
 
 def _on_host(run: list[Placement], device: Backend, backends: Sequence[Backend]) -> dict[Node, Placement]:
     """The nodes on the later backends that share the host's memory or, unless those take them all, nothing."""
-    hosts = [backend for backend in backends[backends.index(device) :] if not _has_own_memory(backend)]
+    hosts = [backend for backend in backends[backends.index(device) :] if not backend.has_own_memory]
     moved = {placement.node: _place(placement.node, hosts) for placement in run}
     if not all(placement.backend for placement in moved.values()):
         return {}

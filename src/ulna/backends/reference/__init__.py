@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Allocation, Closed, Outline, Segment, Settings, Timing, Work
+from ulna.backends.protocol import Allocation, Closed, Outline, Segment, Settings, Timing, Trace, Work
 from ulna.errors import InputError
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.limits import check_limit
@@ -18,6 +18,7 @@ from ulna.ir.sizes import Dim, Size, Sizes, substitute
 
 class ReferenceBackend:
     name = "reference"
+    has_own_memory = False
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -49,12 +50,15 @@ class _Interpreter:
     def runner(self) -> _Interpreter:
         return self
 
+    def bind(self, sizes: Sizes) -> None:
+        """There is nothing to do beforehand."""
+
     def run(
         self,
         inputs: Sequence[NDArray],
         sizes: Sizes,
         out: Sequence[NDArray | None] | None = None,
-        trace: list[Timing] | None = None,
+        trace: Trace | None = None,
     ) -> list[NDArray]:
         self._check_memory(sizes)
         values = dict(zip(self._segment.inputs, inputs))
@@ -64,7 +68,7 @@ class _Interpreter:
             start = time.monotonic_ns()
             values.update(zip(node.outputs, _evaluate(node, values, sizes)))
             if trace is not None:
-                trace.append(Timing(_work(node, sizes), start, time.monotonic_ns()))
+                trace.add(Timing(_work(node, sizes), start, time.monotonic_ns()))
             for tensor in node.inputs:
                 if self._last_use[tensor] == index:
                     values.pop(tensor, None)
@@ -74,7 +78,8 @@ class _Interpreter:
     def _check_memory(self, sizes: Sizes) -> None:
         if self._checked != sizes.key:
             peak = max((piece.offset + piece.size for piece in self._allocations(sizes)), default=0)
-            check_limit(self._limits, "memory", peak, "the working memory in bytes")
+            inputs = sum(_known(tensor.type.nbytes, sizes) for tensor in self._segment.inputs)
+            check_limit(self._limits, "memory", inputs + peak, "the working memory in bytes")
             self._checked = sizes.key
 
     def _allocations(self, sizes: Sizes) -> list[Allocation]:
@@ -94,7 +99,8 @@ class _Interpreter:
         return pieces
 
     def outline(self, sizes: Sizes) -> Outline:
-        return Outline([_work(node, sizes) for node in self._segment.nodes], self._allocations(sizes), [])
+        calls = [_work(node, sizes) for node in self._segment.nodes]
+        return Outline(calls, self._allocations(sizes), [], is_temporary=True)
 
 
 def _evaluate(node: Node, values: dict[Tensor, NDArray], sizes: Sizes) -> list[NDArray]:

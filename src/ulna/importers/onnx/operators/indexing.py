@@ -18,6 +18,7 @@ from ulna.ops.compose import (
     cast,
     concat,
     expand_axes,
+    move_axis,
     reshape,
     slice_axis,
     split,
@@ -26,7 +27,7 @@ from ulna.ops.compose import (
 )
 from ulna.ops.indexing import Combine, Gather, GatherElements, GatherND, ScatterElements, ScatterND
 from ulna.ops.reduction import TopK
-from ulna.ops.shapes import NonZero
+from ulna.ops.shapes import NonZero, Unique
 from ulna.ops.suppression import NonMaxSuppression
 
 _COMBINE: dict[str, Combine] = {"none": "replace", "add": "add", "mul": "multiply", "min": "minimum", "max": "maximum"}
@@ -100,7 +101,8 @@ def one_hot(call: Call, indices: Tensor, depth: Tensor, values: Tensor) -> Tenso
     count = call.size(cast(emit, depth, INT64), "the depth")
     axis = check_axis(call.integer("axis", -1), indices.rank + 1)
     hot = expand_axes(emit, cast(emit, indices, INT64), [axis])
-    hot = call.select(call.binary("less", hot, 0), call.add(hot, count), hot)
+    if call.opset >= 11:  # Before that, a negative index is out of range.
+        hot = call.select(call.binary("less", hot, 0), call.add(hot, count), hot)
     off, on = split(emit, reshape(emit, values, [2]), 0, [1, 1])
     return call.select(call.binary("equal", hot, call.positions(count, axis, hot.rank)), on, off)
 
@@ -134,6 +136,15 @@ def compress(call: Call, x: Tensor, condition: Tensor) -> Tensor:
     return call.emit.add(Gather(call.axis(x, 0)), x, squeeze_axes(call.emit, _places_of_nonzero(call, condition), [1]))
 
 
+@translates("Unique", keeps_half=True)
+def unique(call: Call, x: Tensor) -> list[Tensor]:
+    emit = call.emit
+    x = x if "axis" in call.attributes else reshape(emit, x, [x.type.size])
+    axis, op = call.axis(x, 0), Unique(emit.symbol("count", 0), call.flag("sorted", True))
+    firsts, which, counts = emit.add_many(op, move_axis(emit, x, axis, 0))
+    return [emit.add(Gather(axis), x, firsts), firsts, which, counts]
+
+
 @translates("TopK")
 def top_k(call: Call, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, ...]:
     count = call.size(k, "k") if k else call.integer("k")
@@ -156,6 +167,8 @@ def non_max_suppression(
         centres, sides = split(emit, boxes, 2, [2, 2])
         halves = call.multiply(sides, 0.5)
         boxes = concat(emit, [call.subtract(centres, halves), call.add(centres, halves)], 2)
+    if least is None:  # Every box takes part, even one whose score is masked with minus infinity.
+        scores = call.binary("maximum", scores, float(np.finfo(FLOAT32).min))
     settings = (
         most or call.scalar(0, INT64),
         overlap or call.scalar(0, FLOAT32),

@@ -1,4 +1,4 @@
-"""Operators that read shapes, and those that move elements by a fixed rule."""
+"""Operators that move elements by a fixed rule."""
 
 from __future__ import annotations
 
@@ -7,51 +7,28 @@ from typing import Any
 
 from ulna.errors import UnsupportedError
 from ulna.importers.onnx.call import Call
+from ulna.importers.onnx.operators.pictures import channels_first, channels_last
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check, check_axis
 from ulna.ir.sizes import (
     LARGEST_SIZE,
-    Dim,
-    NeedsShapes,
     Size,
     bounds,
     ceil_div,
     larger,
-    product,
     require_at_least,
     require_equal,
     smaller,
 )
-from ulna.ir.types import INT64
 from ulna.ops import blocks, compose
-from ulna.ops.elementwise import broadcast_shapes
 from ulna.ops.movement import Pad
-
-
-def channels_last(call: Call, x: Tensor) -> Tensor:
-    check(x.rank >= 2, "{} has no channel axis", x.type)
-    return compose.move_axis(call.emit, x, 1, -1)
-
-
-def channels_first(call: Call, x: Tensor) -> Tensor:
-    return compose.move_axis(call.emit, x, -1, 1)
 
 
 def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
     counted = [check_axis(axis, rank) for axis in axes]
     check(len(set(counted)) == len(counted), "the axes {} repeat", list(axes))
     return counted
-
-
-@translates("Shape", keeps_half=True, takes="any", widens=True)
-def shape_of(call: Call, x: Tensor) -> Tensor:
-    return call.emit.size_values(x.shape[call.integer("start", 0) : call.integer("end", x.rank)], INT64)
-
-
-@translates("Size", keeps_half=True, takes="any", widens=True)
-def size_of(call: Call, x: Tensor) -> Tensor:
-    return call.emit.size_values([x.type.size], INT64, ())
 
 
 @translates("Identity", moves="first", widens=True)
@@ -66,41 +43,6 @@ def dropout(call: Call, x: Tensor, ratio: Tensor | None = None, training: Tensor
     if not call.gives(1):
         return [x]
     return [x, compose.broadcast(call.emit, call.scalar(1, bool if call.opset >= 10 else call.real(x).dtype), x.shape)]
-
-
-@translates("Reshape", moves="first")
-def reshape(call: Call, x: Tensor, target: Tensor | None = None) -> Tensor:
-    sizes = list(call.shape(target) if target else call.integers("shape"))
-    if not call.flag("allowzero"):
-        check(0 not in sizes[x.rank :], "a 0 in {} has no size of {} to copy", sizes, x.type)
-        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
-    return compose.reshape(call.emit, x, sizes)
-
-
-@translates("Flatten", moves="first")
-def flatten(call: Call, x: Tensor) -> Tensor:
-    axis = call.integer("axis", 1)
-    check(-x.rank <= axis <= x.rank, "axis {} is out of range for rank {}", axis, x.rank)
-    return compose.reshape(call.emit, x, (product(x.shape[:axis]), product(x.shape[axis:])))
-
-
-@translates("Squeeze", moves="first")
-def squeeze(call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
-    axes = call.axes(given)
-    if axes is None:
-        if any(isinstance(size, Dim) and bounds(size)[0] <= 1 for size in x.shape):
-            raise NeedsShapes("which sizes are 1 decides the rank of a Squeeze")
-        axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
-    for axis in axes:
-        require_equal(x.shape[check_axis(axis, x.rank)], 1, "the size of the squeezed axis {} and one", axis)
-    return compose.squeeze_axes(call.emit, x, axes)
-
-
-@translates("Unsqueeze", moves="first")
-def unsqueeze(call: Call, x: Tensor, given: Tensor | None = None) -> Tensor:
-    axes = call.axes(given)
-    check(axes is not None, "the axes are missing")
-    return compose.expand_axes(call.emit, x, axes or ())
 
 
 @translates("Transpose", moves="first")
@@ -140,8 +82,8 @@ def slice_(
     axes: Tensor | None = None,
     steps: Tensor | None = None,
 ) -> Tensor:
-    firsts = call.emit.sizes_of(starts, "the starts") if starts else call.integers("starts")
-    lasts = call.emit.sizes_of(ends, "the ends") if ends else call.integers("ends")
+    firsts = call.emit.sizes_of(starts, "the starts", clamped=True) if starts else call.integers("starts")
+    lasts = call.emit.sizes_of(ends, "the ends", clamped=True) if ends else call.integers("ends")
     named = distinct_axes(call.axes(axes) or range(len(firsts)), x.rank)
     strides = call.axes(steps, "steps") or (1,) * len(firsts)
     check(len(firsts) == len(lasts) == len(named) == len(strides), "its starts, ends, axes and steps differ in length")
@@ -159,11 +101,6 @@ def _slice_range(length: Size, start: Size, stop: Size, step: int) -> tuple[Size
     if step < 0 and bounds(start)[1] < 0 and length != 0:
         start = larger(start, -length)  # Unlike Python, ONNX moves a start before the front to the first element.
     return compose.slice_range(length, start, None if is_open else stop, step)
-
-
-@translates("Expand", moves="first")
-def expand(call: Call, x: Tensor, target: Tensor) -> Tensor:
-    return compose.broadcast(call.emit, x, broadcast_shapes(x.shape, call.shape(target)))
 
 
 @translates("Tile", moves="first")
@@ -203,7 +140,7 @@ def _crop(call: Call, x: Tensor, pads: Sequence[tuple[Size, Size]]) -> tuple[Ten
         is_growing = bounds(before)[0] >= 0 and bounds(after)[0] >= 0
         kept = larger(size + smaller(before, 0) + smaller(after, 0), 0)
         front = before if is_growing else smaller(larger(before, 0), size + before + after)
-        starts.append(larger(-before, 0))
+        starts.append(smaller(larger(-before, 0), size))
         sizes.append(kept)
         widths.append((front, size + before + after - kept - front))
     return compose.view(call.emit, x, starts, sizes), tuple(widths)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 
+from ulna.errors import UnsupportedError
 from ulna.importers.onnx.call import Call
-from ulna.importers.onnx.operators.movement import channels_first, channels_last
-from ulna.importers.onnx.operators.pooling import window_over
+from ulna.importers.onnx.operators.pictures import channels_first, channels_last, window_over
 from ulna.importers.onnx.table import translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
@@ -15,16 +15,19 @@ from ulna.ir.sizes import Size, larger, product, require_equal
 from ulna.ir.types import INT64
 from ulna.ops.compose import broadcast, cast, reshape, split, squeeze_axes, view
 from ulna.ops.indexing import Gather, ScatterElements
+from ulna.ops.regions import RoiAlign
 
 _CUBIC_SHARPNESS = -0.75
 
 
-@translates("GridSample", "com.microsoft.GridSample", note="over one to three spatial axes")
+@translates("GridSample", "com.microsoft.GridSample", note="floats, over one to three spatial axes")
 def grid_sample(call: Call, x: Tensor, grid: Tensor) -> Tensor:
     emit, space = call.emit, x.shape[2:]
     check(x.rank == grid.rank > 2, "{} is not a grid over {}", grid.type, x.type)
     require_equal(grid.shape[-1], len(space), "the counts of coordinates and spatial axes")
-    check(x.type.is_float and grid.type.is_float and len(space) <= 3, "{} cannot be sampled", x.type)
+    check(grid.type.is_float, "the grid must hold floats, not {}", grid.dtype)
+    if not x.type.is_float or len(space) > 3:
+        raise UnsupportedError(f"only floats over one to three spatial axes are sampled, not {x.type}")
     coordinates = split(emit, grid, -1, [1] * len(space))[::-1]
     pixels = reshape(emit, channels_last(call, x), (x.shape[0], product(space), x.shape[1]))
     terms = []
@@ -73,6 +76,19 @@ def _cubic(call: Call, distance: Tensor) -> Tensor:
     near = call.affine(call.affine(distance, a + 2, -(a + 3)), call.unary("square", distance), 1)
     far = call.affine(call.affine(call.affine(distance, a, -5 * a), distance, 8 * a), distance, -4 * a)
     return call.select(call.binary("less_equal", distance, 1), near, far)
+
+
+@translates("RoiAlign")
+def roi_align(call: Call, x: Tensor, boxes: Tensor, pictures: Tensor) -> Tensor:
+    coordinates = call.choice("coordinate_transformation_mode", "half_pixel", "output_half_pixel")
+    op = RoiAlign(
+        size=(call.integer("output_height", 1), call.integer("output_width", 1)),
+        kind="mean" if call.choice("mode", "avg", "max") == "avg" else "max",
+        scale=call.number("spatial_scale", 1.0),
+        samples=call.integer("sampling_ratio", 0),
+        half_pixel=coordinates == "half_pixel" and call.opset >= 16,
+    )
+    return channels_first(call, call.emit.add(op, channels_last(call, x), boxes, pictures))
 
 
 @translates("Col2Im")
