@@ -91,10 +91,13 @@ class Kernel(Function):
     def __init__(self, spec: Spec, isa: Isa, name: str = "kernel") -> None:
         super().__init__(name, [POINTER, POINTER, POINTER, Type(isa.index), Type(isa.index)], isa.index)
         self.isa = isa
-        arguments, bases, scratch, self._first_tile, self._last_tile = self.parameters
+        arguments, bases, scratch, *tiles = self.parameters
+        self._first_tile: Extent = tiles[0]
+        self._last_tile: Extent = tiles[1]
         self._words, self._bases = Pointer(arguments, "i64"), Pointer(bases, "ptr")
         self.scratch = Pointer(scratch, "u8")
         self._loaded: dict[int, Value] = {}
+        self._given: Iterator[Pointer] | None = None
         self.status = self.variable(self.constant(Status.OK, "i32"))
         loaded = substitute(spec, Argument, self._argument)
         self._words += len(self._loaded)
@@ -109,9 +112,21 @@ class Kernel(Function):
 
     def buffer(self, element: str) -> Pointer:
         """The next buffer of the call."""
+        if self._given:
+            return next(self._given).to(element)
         base, offset = ((self._words + word).load().to(self.index.element) for word in (0, 1))
         self._words += 2
         return (Pointer((self._bases + base).load(), "u8") + offset).to(element)
+
+    def inline(self, spec: Spec, buffers: Sequence[Pointer], scratch: Pointer, first: Extent, last: Extent) -> None:
+        """Generates another spec's code here, as if it were called with these."""
+        own = self._given, self.scratch, self._first_tile, self._last_tile
+        self._given, self.scratch, self._first_tile, self._last_tile = iter(buffers), scratch, first, last
+        # Or LLVM keeps one spec's constants in registers all through another's loops, and spills that one's sums.
+        registers = ",".join(f"~{{{self.isa.register_name}{number}}}" for number in range(self.isa.registers))
+        self.statement(f'call void asm sideeffect "", "{registers}"()')
+        spec.generate(self)
+        self._given, self.scratch, self._first_tile, self._last_tile = own
 
     def tiles(self, counts: Sequence[Extent]) -> Iterator[list[Extent]]:
         """Loops over this call's tiles, as coordinates in a grid. It counts up, which spares dividing each time."""

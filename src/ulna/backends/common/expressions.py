@@ -153,6 +153,11 @@ class Flattened(NamedTuple):
         return [(view.buffer, view.byte_offset) for view in self.views]
 
     @property
+    def indexed(self) -> list[Buffer]:
+        """The buffers that are read at computed offsets."""
+        return [self.views[step.detail].buffer for step in self.steps if step.operation == "load" and step.arguments]
+
+    @property
     def weight(self) -> int:
         """Roughly the vector instructions for each vector."""
         return 3 + sum(map(_weight, self.steps))

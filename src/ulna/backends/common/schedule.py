@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -20,6 +21,18 @@ from ulna.ir.graph import Tensor
 from ulna.ir.sizes import Shape, Size, Sizes, bounds, is_fixed, product
 
 
+class Cuts(NamedTuple):
+    """How to do a part of a call's work: `emit` takes parts of the views, cut along their first `axes` axes.
+
+    The last view is written. The buffers in `roams` are also read away from the place that is being computed.
+    """
+
+    views: list[View]
+    axes: int
+    emit: Callable[[list[View]], None]
+    roams: Container[Buffer] = ()
+
+
 @dataclass(eq=False)
 class KernelCall:
     """One call. `buffers` come with offsets in bytes, and `cycles` is a rough cost. It is skipped if `results` is 0."""
@@ -33,6 +46,7 @@ class KernelCall:
     bytes_moved: Size
     multiply_adds: Size = 0
     arithmetic: str = ""
+    cuts: Cuts | None = None
 
 
 @dataclass(eq=False)
@@ -209,11 +223,19 @@ class Scheduler:
         name: str = "",
         multiply_adds: Size = 0,
         arithmetic: str = "",
+        cuts: Cuts | None = None,
     ) -> None:
         if results != 0:
             origins = tuple(dict.fromkeys(origin for task in self._current for origin in task.node.origins))
-            details = name or self.title(), origins, moved, multiply_adds, arithmetic
+            details = name or self.title(), origins, moved, multiply_adds, arithmetic, cuts
             self._calls.append(KernelCall(spec, buffers, results, cycles, *details))
+
+    @contextmanager
+    def capture(self) -> Iterator[list[KernelCall]]:
+        """Collects the calls that are emitted meanwhile, and leaves them out of the schedule."""
+        kept, self._calls = self._calls, []
+        yield self._calls
+        self._calls = kept
 
     # What a backend supplies
 

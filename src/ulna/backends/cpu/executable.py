@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from ulna.backends.common.schedule import KernelCall
 from ulna.backends.cpu.runner import CpuRunner
-from ulna.backends.cpu.schedule import KernelCall, make_schedule
+from ulna.backends.cpu.schedule import make_schedule
 from ulna.backends.cpu.tables import Sized, Tables
 from ulna.backends.protocol import Allocation, Outline, Segment, Settings, Work
 from ulna.codegen import driver

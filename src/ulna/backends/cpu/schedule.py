@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ulna.backends.common.expressions import Expr, Flattened, computed_as, flatten
-from ulna.backends.common.schedule import KernelCall, Schedule, Scheduler
+from ulna.backends.common.schedule import Cuts, KernelCall, Schedule, Scheduler
 from ulna.backends.common.views import Buffer, View, Widths
+from ulna.backends.cpu.chains import join_chains
 from ulna.backends.cpu.tiling import elementwise_spec, reduction_spec
 from ulna.backends.protocol import Segment
 from ulna.codegen.isa import Isa
@@ -15,14 +17,13 @@ from ulna.codegen.kernel import Scalar, Spec
 from ulna.codegen.kernels.border import Border
 from ulna.ir.sizes import Size, product
 
-__all__ = ["KernelCall", "Schedule", "make_schedule"]
-
 _LONGEST_VACANCY = 8  # calls for which a buffer is kept unused, which bounds the memory that sharing costs
 
 
 def make_schedule(segment: Segment, isa: Isa, fuses: bool) -> Schedule:
-    schedule = _CpuScheduler(segment, isa, fuses).run()
-    schedule.calls = _share_borders(schedule.calls)
+    scheduler = _CpuScheduler(segment, isa, fuses)
+    schedule = scheduler.run()
+    schedule.calls = _share_borders(join_chains(scheduler, schedule.calls) if fuses else schedule.calls)
     return schedule
 
 
@@ -54,18 +55,26 @@ class _CpuScheduler(Scheduler):
         self._isa = isa
 
     def store(self, result: Expr, destination: View, name: str) -> None:
-        flat = flatten(result, destination)
-        self._call_formula(elementwise_spec(flat, self._isa), flat, product(destination.shape), name)
+        spec_for = functools.partial(elementwise_spec, isa=self._isa)
+        self._call_formula(
+            spec_for, flatten(result, destination), len(destination.shape) - 1, product(destination.shape), name
+        )
 
     def reduce(
         self, flat: Flattened, axes: Sequence[int], is_whole: bool, stashed: Sequence[int], results: Size
     ) -> None:
-        self._call_formula(reduction_spec(flat, axes, is_whole, stashed, self._isa), flat, results)
+        spec_for = functools.partial(reduction_spec, axes=axes, is_whole=is_whole, stashed=stashed, isa=self._isa)
+        self._call_formula(spec_for, flat, min(axes, default=0), results)
 
-    def _call_formula(self, spec: Spec, flat: Flattened, results: Size, name: str = "") -> None:
+    def _call_formula(
+        self, spec_for: Callable[[Flattened], Spec], flat: Flattened, free_axes: int, results: Size, name: str = ""
+    ) -> None:
+        def emit(views: list[View]) -> None:
+            self._call_formula(spec_for, flat._replace(views=views), free_axes, results)
+
         cycles = product(flat.views[-1].shape) * flat.weight // (3 * self._isa.lanes)
-        moved = sum(view.nbytes for view in flat.views)
-        self.call(spec, flat.buffers, name=name, results=results, cycles=cycles, moved=moved)
+        moved, cuts = sum(view.nbytes for view in flat.views), Cuts(flat.views, free_axes, emit, flat.indexed)
+        self.call(spec_for(flat), flat.buffers, name=name, results=results, cycles=cycles, moved=moved, cuts=cuts)
 
     def fill_border(self, view: View, widths: Widths, fill: float) -> None:
         element, offset = view.storage

@@ -31,7 +31,7 @@ def _at_least_two_axes(shape: Shape, strides: list[Shape]) -> tuple[Shape, list[
 def elementwise_spec(flat: Flattened, isa: Isa) -> Elementwise:
     shape, strides = _at_least_two_axes(*coalesce(flat.views[-1].shape, flat.strides))
     across = next((each.index(1) for each in strides[:-1] if each[-1] not in (0, 1, -1) and 1 in each), None)
-    is_indexed = any(step.operation == "load" and step.arguments for step in flat.steps)
+    is_indexed = bool(flat.indexed)
     rows, columns = 1, 2 * isa.lanes
     if across is not None and not is_indexed:
         # An operand lies the other way round, so square blocks are read along one axis and written along the other.

@@ -108,6 +108,11 @@ class Isa:
         return Dot("i32", "i32", "i64", ((3, 2),), speed=0.5)
 
     @property
+    def register_name(self) -> str:
+        """What LLVM calls a vector register, before its number."""
+        return "xmm" if self.triple.startswith("x86") else "q"
+
+    @property
     def lanes(self) -> int:
         """32-bit lanes in a register."""
         return self.vector_bytes // 4

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ulna.backends.common.expressions import Flattened
+from ulna.backends.common.schedule import Cuts, Scheduler
 from ulna.backends.common.views import Buffer, View, coalesce
 from ulna.backends.cpu.lowering.packing import PADDING, by_lane, pack_panels, pack_with_corrections, whole_steps
 from ulna.backends.cpu.tiling import RegisterTile, panel_group, register_tile, typical
@@ -19,9 +20,6 @@ from ulna.codegen.kernels.product import CORRECTION_WORDS, Product, Weights, pan
 from ulna.codegen.kernels.splitting import mirrored_weights
 from ulna.codegen.values import bytes_of
 from ulna.ir.sizes import Dim, Shape, Size, product
-
-if TYPE_CHECKING:
-    from ulna.backends.common.schedule import Scheduler
 
 _SHORTEST_LINE = 6
 
@@ -97,7 +95,23 @@ def multiply(
         moved=rows.view.buffer.nbytes + buffer.nbytes + sum(view.nbytes for view in flat.views),
         multiply_adds=results * taps * run,
         arithmetic="float32" if dot.sum == "f32" else "int8",
+        cuts=_cuts(scheduler, isa, dot, rows, weights, flat),
     )
+
+
+def _cuts(
+    scheduler: Scheduler, isa: Isa, dot: Dot, rows: Rows, weights: Constants | View, flat: Flattened
+) -> Cuts | None:
+    computed = [weights] if isinstance(weights, View) else []
+    if isinstance(weights, Constants) and weights.matrices > 1:
+        return None
+
+    def emit(views: list[View]) -> None:
+        matrices, part = views[1] if computed else weights, flat._replace(views=views[1 + len(computed) :])
+        multiply(scheduler, isa, dot, rows._replace(view=views[0]), matrices, part)
+
+    roams = [*flat.indexed, *(view.buffer for view in computed), *([rows.view.buffer] if rows.taps else [])]
+    return Cuts([rows.view, *computed, *flat.views], len(rows.view.shape) - 1, emit, roams)
 
 
 def _grid(places: Sequence[Size], strides: list[Shape]) -> tuple[Shape, list[Shape]]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.common.expressions import Expr, computed_as, flatten, given, value_range
+from ulna.backends.common.expressions import Expr, Flattened, computed_as, flatten, given, value_range
 from ulna.backends.common.layout import arena_view
 from ulna.backends.common.lowering.pooling import average_of
 from ulna.backends.common.lowering.types import require_computable
+from ulna.backends.common.schedule import Cuts, Scheduler
 from ulna.backends.common.tasks import Anchor, Unlowerable, Wish
 from ulna.backends.common.views import Buffer, View
 from ulna.backends.cpu.lowering.packing import PADDING, by_lane, pack_panels
@@ -28,10 +29,18 @@ from ulna.ir.sizes import Size, product
 from ulna.ops.pooling import AveragePool, MaxPool
 from ulna.ops.window import Window
 
-if TYPE_CHECKING:
-    from ulna.backends.common.schedule import Scheduler
-
 _UNROLLED_TAPS = 12
+
+
+class _Combining(NamedTuple):
+    """How taps become a `total`, for `width` channels at a time."""
+
+    combine: Literal["dot", "sum", "max"]
+    total: str
+    width: int
+    dot: Dot | None = None
+    weights: Buffer | None = None
+    arithmetic: str = ""
 
 
 class _Sliding(Anchor):
@@ -50,49 +59,50 @@ class _Sliding(Anchor):
     def _read(self, scheduler: Scheduler) -> View:
         return scheduler.read(self.x, self.wish(self.x) or Wish())
 
-    def _slide(
-        self,
-        scheduler: Scheduler,
-        x: View,
-        result: Expr,
-        destination: View,
-        combine: Any,
-        total: str,
-        width: int,
-        weighted: tuple[Dot, Buffer, str] | None = None,
-    ) -> None:
-        window, (*grid, channels) = self.window, self.node.output.shape
-        flat = flatten(result, destination, self.node.output.shape)
+    def _slide(self, scheduler: Scheduler, x: View, result: Expr, destination: View, how: _Combining) -> None:
+        """The input's view steps from one window to the next."""
+        shape = self.node.output.shape
+        steps = [stride * step for stride, step in zip(x.strides[1:], self.window.strides)]
+        corners = x.restrided(shape, (x.strides[0], *steps, 1))
+        self._call(scheduler, x, corners, flatten(result, destination, shape), how)
+
+    def _call(self, scheduler: Scheduler, x: View, corners: View, flat: Flattened, how: _Combining) -> None:
+        def emit(views: list[View]) -> None:
+            self._call(scheduler, x, views[0], flat._replace(views=views[1:]), how)
+
+        results = product(corners.shape)
+        work = results * math.prod(self.window.kernel)
+        scheduler.call(
+            self._spec(x, corners, flat, how),
+            [(corners.buffer, corners.byte_offset), *([(how.weights, 0)] if how.weights else []), *flat.buffers],
+            results=results,
+            cycles=(2 * work + results * flat.weight) // (3 * self.isa.lanes),
+            moved=x.nbytes + sum(view.nbytes for view in flat.views),
+            name=scheduler.title().replace("Conv", "DepthwiseConv", 1),
+            multiply_adds=work if how.weights else 0,
+            arithmetic=how.arithmetic,
+            cuts=Cuts([corners, *flat.views], len(corners.shape) - 1, emit, [x.buffer, *flat.indexed]),
+        )
+
+    def _spec(self, x: View, corners: View, flat: Flattened, how: _Combining) -> Sliding:
+        window, (*grid, channels) = self.window, corners.shape
         taps = [(n, stride * gap) for n, stride, gap in zip(window.kernel, x.strides[1:], window.dilations)]
-        steps = [stride * step for stride, step in zip(x.strides[1:], window.strides)]
-        registers = count_of(width * bytes_of(total), self.isa.vector_bytes)
-        spec = Sliding(
-            combine,
-            weighted[0] if weighted else None,
-            total,
+        registers = count_of(how.width * bytes_of(how.total), self.isa.vector_bytes)
+        return Sliding(
+            how.combine,
+            how.dot,
+            how.total,
             tuple(grid),
             channels,
-            Access(x.storage.element, (x.strides[0], *steps)),
+            Access(x.storage.element, corners.strides[:-1]),
             loops=tuple(taps[: self._looped]),
             rows=(self._rows, taps[-2][1] if self._rows > 1 else 0),
             columns=(self._columns, window.dilations[-1]),
             pixel=x.strides[-2],
             stride=window.strides[-1],
             pixels=sliding_pixels(grid[-1], min(self.isa.registers // 2 // registers, 8)),
-            width=width,
+            width=how.width,
             formula=flat.formula(flat.strides),
-        )
-        results = product(self.node.output.shape)
-        work = results * math.prod(window.kernel)
-        scheduler.call(
-            spec,
-            [(x.buffer, x.byte_offset), *([(weighted[1], 0)] if weighted else []), *flat.buffers],
-            results=results,
-            cycles=(2 * work + results * flat.weight) // (3 * self.isa.lanes),
-            moved=x.nbytes + sum(view.nbytes for view in flat.views),
-            name=scheduler.title().replace("Conv", "DepthwiseConv", 1),
-            multiply_adds=work if weighted else 0,
-            arithmetic=weighted[2] if weighted else "",
         )
 
 
@@ -128,7 +138,9 @@ class Depthwise(_Sliding):
             return pack_panels(grouped.reshape(channels, -1, dot.depth), heads, lanes)
 
         weights = Buffer("constant", count_of(channels, width) * panel_bytes, content=content)
-        self._slide(scheduler, x, result, destination, "dot", dot.sum, width, (dot, weights, self._sums.arithmetic))
+        self._slide(
+            scheduler, x, result, destination, _Combining("dot", dot.sum, width, dot, weights, self._sums.arithmetic)
+        )
 
 
 def _repeat_channels(scheduler: Scheduler, x: View, times: Size) -> View:
@@ -154,7 +166,7 @@ class _MaxPool(_Sliding):
 
     def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
         width = self.isa.lanes * (2 if self._total == "i16" else 1)
-        self._slide(scheduler, self._input, result, destination, "max", self._total, width)
+        self._slide(scheduler, self._input, result, destination, _Combining("max", self._total, width))
 
 
 class _AveragePool(_Sliding):
@@ -174,7 +186,7 @@ class _AveragePool(_Sliding):
 
     def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
         total = computed_as(self._input.storage.element)
-        self._slide(scheduler, self._input, result, destination, "sum", total, self.isa.lanes)
+        self._slide(scheduler, self._input, result, destination, _Combining("sum", total, self.isa.lanes))
 
 
 LOWERINGS: dict[type, Any] = {MaxPool: _MaxPool, AveragePool: _AveragePool}

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.common.expressions import Expr, flatten, given, value_range
+from ulna.backends.common.expressions import Expr, Flattened, flatten, given, value_range
 from ulna.backends.common.layout import arena_view
 from ulna.backends.common.tasks import Anchor, Wish
 from ulna.backends.common.views import Storage, View, dtype_of
+from ulna.backends.cpu.bands import BandCall, banded
 from ulna.backends.cpu.lowering.matrices import Constants, Rows, multiply
 from ulna.backends.cpu.lowering.sums import Sums
 from ulna.codegen.formula import Access
@@ -19,7 +20,7 @@ from ulna.codegen.kernel import count_of
 from ulna.codegen.kernels.winograd import Transform, WinogradInput, WinogradOutput
 from ulna.codegen.values import bytes_of
 from ulna.ir.graph import Node, Tensor
-from ulna.ir.sizes import Size, product
+from ulna.ir.sizes import Size, bounds, product
 from ulna.ops.products import Conv
 
 if TYPE_CHECKING:
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 # For floats, points on either side of 1 lose less precision than the customary 1 and 2.
 _FLOAT_TRANSFORMS = (Transform((0.625, 1.5)), Transform((1,)))
 _INTEGER_TRANSFORMS = (Transform((1, 2), scale=24, last=4), Transform((1,), scale=2))
+_CHUNK_BYTES = 128 << 10
+_FEWEST_CHUNKS = 8
+_REREAD = 4
 _FREE_SIDE = 40  # what a free height or width is taken to be
 _WEIGHT_BYTES_PER_CYCLE = 6  # from memory, since larger weights push a large model out of the caches
 _CYCLES_PER_VECTOR = 3.5  # to transform a vector of a plane, and to carry it through the cache and back
@@ -92,24 +96,59 @@ class WinogradConvolution(Anchor):
         return self._sums.expression(scheduler, has_first_values=False)
 
     def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
-        dot, transform, title = self._sums.dot, self._transform, scheduler.title()
         x = scheduler.read(self._sums.x, self.wish(self._sums.x) or Wish())
-        batch, height, width, outputs = self.node.output.shape
-        squares = (batch, count_of(height, transform.side), count_of(width, transform.side))
-        inputs = self._planes(product(squares), x.shape[-1], dot.activation)
-        sums = self._planes(product(squares), outputs, dot.sum)
-
-        spread = WinogradInput(
-            transform, squares, int(x.shape[-1]), Access(dot.activation, x.strides[:3]), inputs.strides[0]
+        flat = flatten(result, destination, self.node.output.shape)
+        squares, chunk = product(self._squares), self._chunk()
+        if not chunk:
+            self._emit_steps(scheduler, x, flat, squares)
+            return
+        with scheduler.capture() as calls:
+            planes = self._emit_steps(scheduler, x, flat, chunk)
+        # The transforms place a square by its number in the whole picture, so the planes move back to meet them.
+        back = {view.buffer: (-view.strides[1] * bytes_of(view.storage.element),) for view in planes}
+        spread, products, gather = calls
+        parts = BandCall(spread, back, spans_grid=True), BandCall(products, {}), BandCall(gather, back, spans_grid=True)
+        scheduler.call(
+            *banded(parts, list(back), (squares,), chunk),
+            name=f"{scheduler.title()} (Winograd)",
+            results=squares,
+            cycles=squares * (sum(call.cycles for call in calls) // chunk),
+            moved=x.nbytes + sum(view.nbytes for view in flat.views) + products.buffers[1][0].nbytes,
+            multiply_adds=squares * (products.multiply_adds // chunk),
+            arithmetic=products.arithmetic,
         )
+
+    @property
+    def _squares(self) -> tuple[Size, Size, Size]:
+        batch, height, width, _ = self.node.output.shape
+        return batch, count_of(height, self._transform.side), count_of(width, self._transform.side)
+
+    def _chunk(self) -> int:
+        """How many squares to take through all three steps at a time, or 0 for all."""
+        dot, (outputs, *_, channels) = self._sums.dot, map(int, self.node.inputs[1].shape)
+        planes, (rows, _) = (self._transform.side + 2) ** 2, dot.tiles[0]
+        square_bytes = planes * (channels * bytes_of(dot.activation) + outputs * bytes_of(dot.sum))
+        weight_bytes = planes * channels * outputs * bytes_of(dot.weight)
+        chunk = rows * min(max(_CHUNK_BYTES // (square_bytes * rows), 2), 8)
+        sizes = [size if isinstance(size, int) else _FREE_SIDE for size in self.node.output.shape[1:3]]
+        squares = max(bounds(self._squares[0])[0], 1) * product(count_of(size, self._transform.side) for size in sizes)
+        return chunk if squares >= _FEWEST_CHUNKS * chunk and weight_bytes <= _REREAD * chunk * square_bytes else 0
+
+    def _emit_steps(self, scheduler: Scheduler, x: View, flat: Flattened, squares: Size) -> tuple[View, View]:
+        """Returns the planes before and after the products, which have room for `squares`."""
+        dot, transform, title = self._sums.dot, self._transform, scheduler.title()
+        batch, height, width, outputs = self.node.output.shape
+        inputs, sums = self._planes(squares, x.shape[-1], dot.activation), self._planes(squares, outputs, dot.sum)
+        access = Access(dot.activation, x.strides[:3])
+        spread = WinogradInput(transform, self._squares, int(x.shape[-1]), access, inputs.strides[0])
         self._call(scheduler, spread, [x, inputs], inputs, f"{title} (Winograd input)")
         weights = Constants((self._sums.key, transform), int(sums.shape[0]), dot.weight, self._transformed_weights)
         stores = flatten(given("sum", dot.sum), sums)
         multiply(scheduler, self._isa, dot, Rows(inputs), weights, stores, f"{title} (Winograd products)")
-        flat = flatten(result, destination, self.node.output.shape)
         formula = flat.formula(flat.strides)
         gather = WinogradOutput(transform, (batch, height, width), int(outputs), dot.sum, sums.strides[0], formula)
         self._call(scheduler, gather, [sums, *flat.views], sums, f"{title} (Winograd output)")
+        return inputs, sums
 
     def _planes(self, squares: Size, channels: Size, element: str) -> View:
         """Planes are an odd number of cache lines apart, so that they do not compete for the same cache sets."""
