@@ -3,14 +3,11 @@
 import re
 import textwrap
 
-import numpy as np
 import pytest
 
-import ulna
 from tests.support.demo import DETECTOR, LABELS, ROOT, SCENE
 from ulna.importers import hub
 from ulna.importers.files import read_model
-from ulna.importers.onnx import table
 
 CHECKED_BY_THEIR_OWN_TESTS = ("adding-an-operator.md", "builder.md", "serving.md")
 STAND_INS = {"model.tflite": DETECTOR, "resnet18.onnx": DETECTOR, "photo.jpg": SCENE, "labels.txt": LABELS}
@@ -19,13 +16,6 @@ STAND_INS = {"model.tflite": DETECTOR, "resnet18.onnx": DETECTOR, "photo.jpg": S
 def examples_in(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
     return [textwrap.dedent(block) for block in blocks]
-
-
-def names_assumed_by(page):
-    if page.name == "tflite.md":
-        model = ulna.load(DETECTOR)
-        return {"model": model, "frames": np.zeros((2, *model.inputs[0].shape), model.inputs[0].dtype)}
-    return {"translates": table.translates} if page.name == "onnx.md" else {}
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,9 +29,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         (tmp_path / name).symlink_to(target)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(hub, "download", lambda address: read_model(DETECTOR))
-    monkeypatch.setattr(table, "OPERATORS", {})  # What an example registers stays out of the importer's table.
-    names = names_assumed_by(page)
+    names = {}
     for example in examples_in(page):
-        exec(compile(f"from __future__ import annotations\n{example}", page.name, "exec"), names)
-        for written in re.findall(r'(?:save|open)\("([\w.]+)"', example):
+        exec(compile(example, page.name, "exec"), names)
+        for written in re.findall(r'(?:save|open|tofile)\("([\w.]+)"', example):
             assert (tmp_path / written).stat().st_size

@@ -132,7 +132,7 @@ _RUNNING_FLAGS = (
     ),
     click.option("--threads", type=click.IntRange(1), metavar="N", help="Threads for one run.  [default: every core]"),
     click.option("--seed", type=click.IntRange(0), metavar="N", help="Make random operators repeatable."),
-    click.option("--device", metavar="N|NAME", help="The OpenCL device, by its number or a part of its name."),
+    click.option("--device", metavar="N|NAME", help="The OpenCL device: a number, a part of a name, or gpu."),
     click.option("--half-precision", is_flag=True, help="Let the OpenCL backend keep float tensors in 16 bits."),
 )
 
