@@ -29,13 +29,18 @@ MICROSOFT = {
     "BiasGelu": (ROWS, [CHANNELS], {}),
     "DequantizeLinear": (PICTURE, Q, {}),
     "DynamicQuantizeMatMul": (ROWS, [WEIGHTS, *Q], {}),
+    "DynamicQuantizeLSTM": (SEQUENCE, [bytes_of(1, 16, 16), bytes_of(1, 4, 16), *[None] * 5, *Q, *Q], {}),
     "EmbedLayerNormalization": (IDS, [IDS, ROWS, ROWS, ROWS, CHANNELS, CHANNELS], {}),
     "FastGelu": (ROWS, [CHANNELS], {}),
+    "FusedConv": (floats(1, 4, 6, 6), [floats(4, 4, 3, 3)], {"activation": "Relu"}),
+    "FusedGemm": (ROWS, [floats(16, 16)], {"activation": "Relu"}),
     "FusedMatMul": (ROWS, [ROWS], {"transB": 1}),
     "Gelu": (ROWS, [], {}),
     "GridSample": (floats(1, 4, 6, 6), [floats(1, 3, 3, 2)], {}),
     "MatMulIntegerToFloat": (bytes_of(4, 16), [WEIGHTS, Q[0], Q[0], Q[1], Q[1]], {}),
     "MatMulNBits": (ROWS, [bytes_of(4, 1, 8), floats(4)], {"K": 16, "N": 4, "bits": 4, "block_size": 16}),
+    "MultiHeadAttention": (SEQUENCE, [SEQUENCE, SEQUENCE], {"num_heads": 2}),
+    "QAttention": (bytes_of(1, 4, 16), [bytes_of(16, 48), floats(48), Q[0], Q[0]], {"num_heads": 2}),
     "QGemm": (bytes_of(4, 16), [*Q, WEIGHTS, *Q, np.ones(16, np.int32), *Q], {}),
     "QLinearAdd": (PICTURE, [*Q, PICTURE, *Q, *Q], {}),
     "QLinearAveragePool": (PICTURE, [*Q, *Q], {"kernel_shape": [2, 2]}),
@@ -48,6 +53,7 @@ MICROSOFT = {
     "QLinearWhere": (PICTURE > 200, [PICTURE, *Q, PICTURE, *Q, *Q], {}),
     "QuantizeLinear": (ROWS, Q, {}),
     "QuickGelu": (ROWS, [], {}),
+    "RotaryEmbedding": (SEQUENCE, [IDS.astype(np.int64), floats(4, 4), floats(4, 4)], {}),
     "SkipLayerNormalization": (SEQUENCE, [SEQUENCE, CHANNELS, CHANNELS], {}),
     "SkipSimplifiedLayerNormalization": (SEQUENCE, [SEQUENCE, CHANNELS], {}),
     "TransposeMatMul": (ROWS, [ROWS], {"transB": 1}),
@@ -56,8 +62,8 @@ MICROSOFT = {
 
 def model_of(operator, domain, x, constants, attributes, place=0):
     """`place` is that of `x` among the inputs."""
-    stored = [numpy_helper.from_array(np.asarray(value), f"c{index}") for index, value in enumerate(constants)]
-    names, inputs = [tensor.name for tensor in stored], []
+    names, inputs = ["" if value is None else f"c{index}" for index, value in enumerate(constants)], []
+    stored = [numpy_helper.from_array(np.asarray(value), name) for name, value in zip(names, constants) if name]
     if x is not None:
         names.insert(place, "x")
         inputs.append(helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(x.dtype), x.shape))
@@ -71,4 +77,5 @@ def sample_models():
     models = {name: model_of(name, "", *case) for name, case in STANDARD.items()}
     models |= {f"com.microsoft.{name}": model_of(name, "com.microsoft", *case) for name, case in MICROSOFT.items()}
     concat = model_of("QLinearConcat", "com.microsoft", PICTURE, [*Q, *Q, PICTURE, *Q], {"axis": 1}, place=2)
-    return models | {"com.microsoft.QLinearConcat": concat}
+    rows = model_of("GatherBlockQuantized", "com.microsoft", IDS, [WEIGHTS, floats(16, 1)], {}, place=1)
+    return models | {"com.microsoft.QLinearConcat": concat, "com.microsoft.GatherBlockQuantized": rows}

@@ -18,8 +18,7 @@ PINNED = Path(__file__).with_name("public_surface.txt")
 _INCIDENTAL = {f"__{name}__" for name in ("repr", "str", "eq", "hash", "post_init", "setattr", "delattr", "replace")}
 # What Ulna's own modules call on public classes.
 _INTERNAL = re.compile(
-    r"ulna\.(Network\.(__init__|format|graph|missing|operators|tensor_names)|(Tensor|KernelProfile)\.__init__"
-    r"|Quantization\.holds_no_sizes)\b"
+    r"ulna\.(Network\.(__init__|format|graph|missing|operators|tensor_names)|(Tensor|KernelProfile)\.__init__)\b"
 )
 
 
