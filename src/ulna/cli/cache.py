@@ -13,7 +13,7 @@ from ulna.codegen.isa import INSTRUCTION_SETS
 from ulna.errors import InputError
 from ulna.explain.units import in_bytes
 from ulna.native import cache
-from ulna.runtime.warming import open_for_reading, warm_cache
+from ulna.runtime.warming import warm_cache
 
 
 @click.group("cache", invoke_without_command=True, short_help="Show, fill or clear the cache of compiled code.")
@@ -67,7 +67,7 @@ def warm(loader: Loader, instruction_sets: Sequence[str]) -> None:
         if all(count is None for count in counts):
             raise InputError("the model's code depends on its inputs, so give their shapes with --shape")
         say(f"{isa or 'This processor'}: compiled {sum(filter(None, counts)):,} new kernels")
-    if not open_for_reading():
+    if not cache.open_for_reading():
         say(f"{cache.folder()} holds other files too, so its permissions were left as they are", err=True)
     entries, size = cache.usage()
     say(f"{cache.folder()} holds {entries:,} entries ({in_bytes(size)})")
