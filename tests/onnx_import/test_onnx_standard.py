@@ -27,6 +27,19 @@ def test_a_computed_target_of_a_reshape_may_hold_minus_one_and_zero(declared):
             loaded.run(feed(floats(2, 3, 4), *wrong))
 
 
+def test_sizes_that_are_computed_from_shapes_cancel_and_may_still_be_minus_one():
+    model = build(
+        """(float[n,8] x) => (float[] y) {
+        n = Shape <end=1> (x) d = Sub (n, five) rows = Div (d, two) t = Concat <axis=0> (rows, rest)
+        r = Reshape (x, t) y = Softmax (r) }""",
+        five=ints(5),
+        two=ints(2),
+        rest=ints(8),
+    )
+    assert imported(model).outputs["y"].shape[0].is_symbol
+    assert_agrees(model, {"x": floats(3, 8)}, {"x": floats(5, 8)})
+
+
 def test_a_computed_zero_stays_with_allowzero():
     model = computing("y = Reshape <allowzero=1> (x, t)", 2, "2,0")
     assert_agrees(model, feed(floats(2, 0), 0, 7), feed(floats(2, 0), -1, 7))

@@ -213,6 +213,10 @@ class Emitter:
             self._read_sizes[tensor] = symbols
         return tuple(require_at_least(size, least, what) for size in self._read_sizes[tensor])
 
+    def depends_on_data(self, tensor: Tensor) -> bool:
+        """Whether a tensor would stay unknown even in a graph for given shapes and small inputs."""
+        return self._sources(tensor)[0] is None
+
     def _sources(self, tensor: Tensor) -> tuple[set[str] | None, bool]:
         """The small inputs that decide a tensor (None if other data does too), and whether free sizes do."""
         names = {source: name for name, source in self.graph.inputs.items()}

@@ -32,7 +32,7 @@ def _stored(real: NDArray, output: Encoding | None, dtype: np.dtype) -> NDArray:
     return output.store(real / float(output.scale)) if output else real.astype(dtype, copy=False)
 
 
-def identity_of(kind: str, dtype: np.dtype) -> float:
+def _identity_of(kind: str, dtype: np.dtype) -> float:
     """What `min` or `max` gives for no elements."""
     if dtype.kind in "iu":
         return np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max
@@ -70,7 +70,7 @@ class Reduce(Op):
     def evaluate(self, types: Types, x: NDArray) -> NDArray:
         quantization = types[0].quantization
         if self.kind in ("min", "max"):
-            return getattr(np, self.kind)(x, self.axes, keepdims=True, initial=identity_of(self.kind, x.dtype))
+            return getattr(np, self.kind)(x, self.axes, keepdims=True, initial=_identity_of(self.kind, x.dtype))
         count = math.prod(x.shape[axis] for axis in self.axes) if self.kind == "mean" else 1
         if self.kind == "prod":
             values = _real(x, quantization) if quantization else x

@@ -126,7 +126,7 @@ def conv_integer(
     return convolve(call, centre(call, x, x_zero), centre(call, weights, weight_zero, weights.rank - 1), None, None)
 
 
-def operand(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int | None = None) -> Tensor:
+def qlinear_input(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int | None = None) -> Tensor:
     """An input of a QLinear operator, under its scale and zero point. Several scales run along `axis`."""
     check(zero_point is None or zero_point.dtype == x.dtype, "the zero point must be {}, like its tensor", x.dtype)
     check(x.dtype.kind in "iu" and x.dtype.itemsize <= 2, "it takes 8-bit or 16-bit integers, not {}", x.dtype)
@@ -136,7 +136,7 @@ def operand(call: Call, x: Tensor, scale: Tensor, zero_point: Tensor | None, axi
     return labelled(call.emit, x, quantization_of(call.value(scale, "a scale"), points, axis or 0, x.rank))
 
 
-def result(call: Call, scale: Tensor, zero_point: Tensor | None, dtype: np.dtype) -> Encoding:
+def qlinear_output(call: Call, scale: Tensor, zero_point: Tensor | None, dtype: np.dtype) -> Encoding:
     """How a QLinear operator stores its result. `dtype` holds where there is no zero point."""
     if int(scale.type.size) != 1:
         raise UnsupportedError("only weights may have several scales")
@@ -158,8 +158,9 @@ def qlinear_conv(
     bias: Tensor | None = None,
 ) -> Tensor:
     check(bias is None or bias.dtype == INT32, "the bias must be int32")
-    x, weights = operand(call, x, x_scale, x_zero), operand(call, weights, weight_scale, weight_zero, 0)
-    return convolve(call, x, weights, bias and call.scope.plain(bias), result(call, scale, zero_point, x.dtype))
+    x = qlinear_input(call, x, x_scale, x_zero)
+    weights = qlinear_input(call, weights, weight_scale, weight_zero, 0)
+    return convolve(call, x, weights, bias and call.scope.plain(bias), qlinear_output(call, scale, zero_point, x.dtype))
 
 
 @translates("QLinearMatMul", takes="stored", gives="stored", note="one scale for the first input and for the result")
@@ -174,5 +175,6 @@ def qlinear_matmul(
     scale: Tensor,
     zero_point: Tensor,
 ) -> Tensor:
-    a, b = operand(call, a, a_scale, a_zero), operand(call, b, b_scale, b_zero, -1 if b.rank > 1 else None)
-    return multiply_matrices(call, a, b, result(call, scale, zero_point, a.dtype))
+    a = qlinear_input(call, a, a_scale, a_zero)
+    b = qlinear_input(call, b, b_scale, b_zero, -1 if b.rank > 1 else None)
+    return multiply_matrices(call, a, b, qlinear_output(call, scale, zero_point, a.dtype))

@@ -108,11 +108,8 @@ def recurrent(
     emit, batch_first, is_lstm = call.emit, call.flag("layout"), _KINDS[call.op_type] is _LSTM
     direction = call.choice("direction", "forward", "reverse", "bidirectional")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    check(x.rank == weights.rank == recurrence.rank == 3 and x.type.is_float, "it takes floats of rank 3")
     check(is_lstm or not (first_cell or peepholes), "it takes at most six inputs")
-    width = int(recurrence.shape[2])
-    expected = (len(backwards), _KINDS[call.op_type].gates * width)
-    check(weights.shape[:2] == recurrence.shape[:2] == expected, "{} and {} do not fit", weights.type, recurrence.type)
+    width = _checked_width(call, x, weights, recurrence, len(backwards))
     x = move_axis(emit, x, int(batch_first), 0)
     shape = (len(backwards), x.shape[1], width)
     firsts = [
@@ -131,6 +128,14 @@ def recurrent(
     *lasts, outputs = zip(*runs)
     y = move_axis(emit, stack(emit, outputs, 1), 2, 0 if batch_first else 2)
     return [y, *(stack(emit, last, int(batch_first)) for last in lasts)]
+
+
+def _checked_width(call: Call, x: Tensor, weights: Tensor, recurrence: Tensor, directions: int) -> int:
+    check(x.rank == weights.rank == recurrence.rank == 3 and x.type.is_float, "it takes floats of rank 3")
+    width = int(recurrence.shape[2])
+    expected = (directions, _KINDS[call.op_type].gates * width)
+    check(weights.shape[:2] == recurrence.shape[:2] == expected, "{} and {} do not fit", weights.type, recurrence.type)
+    return width
 
 
 def _arranged(

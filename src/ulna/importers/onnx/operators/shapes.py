@@ -35,7 +35,9 @@ def size_of(call: Call, x: Tensor) -> Tensor:
 
 @translates("Reshape", moves="first")
 def reshape(call: Call, x: Tensor, target: Tensor | None = None) -> Tensor:
-    sizes = list(call.emit.sizes_of(target, "the shape", -1) if target else call.integers("shape"))
+    # Plain sizes cancel best in later formulas. If they follow from shapes alone, a -1 or 0 gets a graph of its own.
+    least = -1 if target and call.emit.depends_on_data(target) else 0
+    sizes = list(call.emit.sizes_of(target, "the shape", least) if target else call.integers("shape"))
     copied = () if call.flag("allowzero") else x.shape
     check(call.flag("allowzero") or 0 not in sizes[x.rank :], "a 0 in {} has no size of {} to copy", sizes, x.type)
     zeros = [*copied, *[0] * len(sizes)]

@@ -8,7 +8,13 @@ from ulna.importers.onnx.operators.elementwise import activate, combine
 from ulna.importers.onnx.operators.pictures import channels_first, channels_last
 from ulna.importers.onnx.operators.pooling import average_pixels
 from ulna.importers.onnx.operators.products import general_product, multiply_matrices
-from ulna.importers.onnx.operators.quantized import centre, dynamic_quantize, matmul_integer, operand, result
+from ulna.importers.onnx.operators.quantized import (
+    centre,
+    dynamic_quantize,
+    matmul_integer,
+    qlinear_input,
+    qlinear_output,
+)
 from ulna.importers.onnx.operators.recurrent import recurrent
 from ulna.importers.onnx.operators.reduction import reduce_real, reduced_axes
 from ulna.importers.onnx.operators.softmax import softmax_of
@@ -28,8 +34,8 @@ from ulna.ops.compose import (
 def qlinear_binary(call: Call, *inputs: Tensor | None) -> Tensor:
     check(len(inputs) in (7, 8), "it cannot take {} inputs", len(inputs))
     a, a_scale, b, b_scale, scale = needed(*(inputs[index] for index in (0, 1, 3, 4, 6)))
-    output = result(call, scale, [*inputs, None][7], a.dtype)
-    a, b = operand(call, a, a_scale, inputs[2]), operand(call, b, b_scale, inputs[5])
+    output = qlinear_output(call, scale, [*inputs, None][7], a.dtype)
+    a, b = qlinear_input(call, a, a_scale, inputs[2]), qlinear_input(call, b, b_scale, inputs[5])
     return combine(call, "add" if call.op_type == "QLinearAdd" else "multiply", a, b, output)
 
 
@@ -47,7 +53,8 @@ def qlinear_unary(
     scale: Tensor | None = None,
     zero_point: Tensor | None = None,
 ) -> Tensor:
-    x, output = operand(call, x, x_scale, x_zero), result(call, needed(scale)[0], zero_point, x.dtype)
+    x = qlinear_input(call, x, x_scale, x_zero)
+    output = qlinear_output(call, needed(scale)[0], zero_point, x.dtype)
     if call.op_type == "QLinearSigmoid":
         return activate(call, "logistic", x, output=output)
     if call.op_type == "QLinearLeakyRelu":
@@ -68,10 +75,9 @@ def qlinear_unary(
 @translates(*microsoft("QLinearConcat"), takes="stored", gives="stored")
 def qlinear_concat(call: Call, scale: Tensor, zero_point: Tensor, *rest: Tensor | None) -> Tensor:
     check(rest and len(rest) % 3 == 0, "each input needs a scale and a zero point")
-    output, given = result(call, scale, zero_point, zero_point.dtype), needed(*rest)
-    parts = [
-        quantize(call.emit, operand(call, *triple), output) for triple in zip(given[::3], given[1::3], given[2::3])
-    ]
+    output, given = qlinear_output(call, scale, zero_point, zero_point.dtype), needed(*rest)
+    triples = zip(given[::3], given[1::3], given[2::3])
+    parts = [quantize(call.emit, qlinear_input(call, *triple), output) for triple in triples]
     return concat(call.emit, parts, call.integer("axis"))
 
 
@@ -79,8 +85,8 @@ def qlinear_concat(call: Call, scale: Tensor, zero_point: Tensor, *rest: Tensor 
 def qlinear_where(call: Call, condition: Tensor, *rest: Tensor | None) -> Tensor:
     check(len(rest) == 8, "it cannot take {} inputs", len(rest) + 1)
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero_point = needed(*rest)
-    output = result(call, scale, zero_point, a.dtype)
-    choices = operand(call, a, a_scale, a_zero), operand(call, b, b_scale, b_zero)
+    output = qlinear_output(call, scale, zero_point, a.dtype)
+    choices = qlinear_input(call, a, a_scale, a_zero), qlinear_input(call, b, b_scale, b_zero)
     return call.select(condition, *(quantize(call.emit, choice, output) for choice in choices))
 
 
@@ -99,10 +105,11 @@ def quantized_gemm(
 ) -> Tensor:
     emit, plain, is_transposed = call.emit, call.scope.plain, call.flag("transB")
     check(a.rank == b.rank == 2, "{} and {} are not both matrices", a.type, b.type)
-    output = result(call, scale, zero_point, a.dtype) if scale else None
+    output = qlinear_output(call, scale, zero_point, a.dtype) if scale else None
     is_bias = bias is None or bias.shape == (b.shape[not is_transposed],)
     if call.number("alpha", 1.0) == 1 and is_bias and b.value is not None:
-        a, b = operand(call, a, a_scale, a_zero), operand(call, b, b_scale, b_zero, 0 if is_transposed else 1)
+        a = qlinear_input(call, a, a_scale, a_zero)
+        b = qlinear_input(call, b, b_scale, b_zero, 0 if is_transposed else 1)
         return general_product(call, a, b, bias and plain(bias), output)
     a, b = (move_axis(emit, plain(x), 0, int(call.flag(name))) for x, name in ((a, "transA"), (b, "transB")))
     sums = call.affine(matmul_integer(call, a, b, a_zero, b_zero), None, bias)
