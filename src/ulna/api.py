@@ -24,7 +24,6 @@ from ulna.runtime.forks import loading, repair_after_fork
 from ulna.runtime.inputs import copied_inputs
 from ulna.runtime.lane import Lane
 from ulna.runtime.options import QUEUE_SIZE, Options
-from ulna.runtime.options import checked_shapes as checked_shapes
 from ulna.runtime.prepare import Recipe
 from ulna.runtime.submissions import Submissions, check_submission
 from ulna.runtime.variants import Variants

@@ -8,7 +8,7 @@ from tests.service.serving_models import run_script
 from tests.support.onnx_models import build, floats, single
 
 TABLE = floats(100, 100)  # too large for a program to be built for each of its values
-MOST = 2**31 - 1
+MOST = 2**63 - 1
 FAR = [100, -101, 2**31, 2**32 + 1, -(2**32), 2**63 - 1, -(2**63)]
 
 INDEXED = {

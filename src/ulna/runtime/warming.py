@@ -42,19 +42,3 @@ def warm_cache(recipe: Recipe, isa: str | None, progress: Callable[[int, int], N
             if compiled > stored:
                 raise UlnaError(f"cannot store code in {cache.folder()}; it must be yours, and writable by you alone")
     return compiled
-
-
-def open_for_reading() -> bool:
-    """Lets every user read the entries, and the folder too unless it holds anything else. Says whether it did."""
-    folder = cache.folder()
-    try:
-        entries = list(folder.glob("*.code"))
-        for entry in entries:
-            entry.chmod(0o644)
-        if entries and not folder.stat().st_mode & 0o001:
-            if any(".code" not in path.suffixes and path.name != cache._TALLY for path in folder.iterdir()):
-                return False
-            folder.chmod(0o755)
-    except OSError as error:
-        raise UlnaError(f"cannot make {folder} readable: {error}") from None
-    return True
