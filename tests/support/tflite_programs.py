@@ -134,7 +134,7 @@ def densified(dtype, block):
     return [Subgraph([*ops, Op("ADD", [ops[1].outputs[0], given(rng.random(12, F32))], [floats(4, 12)])])]
 
 
-def detector(regular):
+def detector(regular, declared=F32):
     rng = np.random.default_rng(2)
     settings = {"max_detections": 3, "max_classes_per_detection": 1, "num_classes": 2, "use_regular_nms": regular}
     settings |= {
@@ -152,7 +152,14 @@ def detector(regular):
     ]
     return [
         Subgraph(
-            [Op("TFLite_Detection_PostProcess", inputs, [floats() for _ in range(4)], flexbuffers.Dumps(settings))]
+            [
+                Op(
+                    "TFLite_Detection_PostProcess",
+                    inputs,
+                    [result(declared) for _ in range(4)],
+                    flexbuffers.Dumps(settings),
+                )
+            ]
         )
     ]
 
@@ -198,6 +205,7 @@ def all_programs():
         "sparse-int8-blocks": densified(np.int8, (1, 4)),
         "detection-fast": detector(False),
         "detection-regular": detector(True),
+        "detection-declared-uint8": detector(False, np.uint8),
         "computed-bounds": computed_bounds(),
     }
     return [Case(name, subgraphs) for name, subgraphs in programs.items()]

@@ -152,7 +152,9 @@ def test_an_lstm_with_a_free_length_keeps_its_state():
     assert_close(np.concatenate(parts, 1), LiteRT(data)(x)[0])
 
 
-@pytest.mark.parametrize("form", [{}, {"coupled": True, "peephole": True}, {"width": 4}], ids=str)
+@pytest.mark.parametrize(
+    "form", [{}, {"coupled": True, "peephole": True}, {"width": 4}], ids=["plain", "coupled", "projected"]
+)
 def test_the_16_bit_lstm_follows_the_float_one(form):
     """Only TFLite Micro and Arm NN run this form, so LiteRT runs the same layer with every tensor dequantized."""
     rng, unit = np.random.default_rng(0), (2**-14, 0)

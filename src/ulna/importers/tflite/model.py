@@ -16,6 +16,7 @@ from ulna.importers.tflite.schema import BUILTIN_NAMES, ELEMENT_TYPES, SECOND_UN
 _T = TypeVar("_T")
 _SCHEMA_VERSION = 3
 _BLOCKWISE = 2  # the tag of BlockwiseQuantization
+DETECTION = "TFLite_Detection_PostProcess"
 OMITTED = -1  # the index of an optional tensor that is left out
 
 
@@ -195,6 +196,9 @@ def _operator(file: Flatbuffer, table: Table, codes: list[tuple[str, bool]], ten
     tag, options = (
         (SECOND_UNION + second_tag, table.table(12)) if second_tag else (table.scalar(3, "B"), table.table(4))
     )
+    if name == DETECTION:  # Its results are floats, as in LiteRT, whatever type a quantizing converter gave them.
+        for index in set(outputs) - {OMITTED}:
+            tensors[index].element = ELEMENT_TYPES[0]
     custom_options = _bytes(file, table, inline=5, offset=9)
     return FileOperator(name, is_custom, inputs, outputs, intermediates, tag, options, custom_options)
 

@@ -13,8 +13,8 @@ from ulna.importers.files import ModelFile
 from ulna.importers.source import Request, TensorInfo, declare_input, unique_names
 from ulna.importers.tflite.call import find_operator, is_too_new
 from ulna.importers.tflite.metadata import read_metadata
-from ulna.importers.tflite.model import OMITTED, FileModel, FileOperator, FileTensor, Signature, parse_model
-from ulna.importers.tflite.operators.custom import DETECTION, detection_classes
+from ulna.importers.tflite.model import DETECTION, OMITTED, FileModel, FileOperator, FileTensor, Signature, parse_model
+from ulna.importers.tflite.operators.custom import detection_classes
 from ulna.importers.tflite.storage import quantization_of, unsupported_storage
 from ulna.importers.tflite.subgraphs import check_calls, reachable
 from ulna.importers.tflite.translate import Translation

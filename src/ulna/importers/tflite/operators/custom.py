@@ -7,7 +7,7 @@ from typing import Any
 
 from ulna.errors import ModelError, UnsupportedError
 from ulna.importers.tflite.call import FLOAT, REAL, Call, operator
-from ulna.importers.tflite.model import OMITTED, FileOperator
+from ulna.importers.tflite.model import DETECTION, OMITTED, FileOperator
 from ulna.importers.tflite.operators.products import bias_at, convolve_transposed, weights_for
 from ulna.importers.tflite.operators.windows import SAME, VALID, pool
 from ulna.importers.tflite.storage import dtype_of, quantization_of
@@ -18,8 +18,6 @@ from ulna.ir.types import TensorType
 from ulna.ops.custom import Custom, UserFunction
 from ulna.ops.detection import DetectionPostProcess
 from ulna.ops.window import Window
-
-DETECTION = "TFLite_Detection_PostProcess"
 
 
 def _attributes(node: FileOperator) -> dict[str, Any]:

@@ -18,8 +18,8 @@ from ulna.ops.conversion import Dequantize
 from ulna.ops.elementwise import Select
 from ulna.ops.emitter import Emitter
 from ulna.ops.indexing import Gather, GatherElements, GatherND, ScatterND, UpdateSlice
-from ulna.ops.reduction import Accumulate, ArgReduce, TopK
-from ulna.ops.shapes import Iota, NonZero
+from ulna.ops.reduction import TopK
+from ulna.ops.shapes import Iota, NonZero, Unique
 from ulna.ops.suppression import NonMaxSuppression
 
 _SEGMENT_REDUCTIONS: dict[str, Any] = {
@@ -173,16 +173,10 @@ def _where(call: Call) -> Tensor:
 
 @operator("UNIQUE", NUMBER)
 def _unique(call: Call) -> list[Tensor]:
-    """The distinct values in order of appearance, and each element's place among them. It compares all pairs."""
-    emit, x = call.emit, reinterpret(call.emit, call.input(0, rank=1))
-    own = positions(emit, x.shape[0], INT32)
-    is_self = binary(emit, "equal", expand_axes(emit, own, [1]), own)  # NaN equals nothing else.
-    matches = binary(emit, "or", binary(emit, "equal", expand_axes(emit, x, [1]), x), is_self)
-    first = reshape(emit, emit.add(ArgReduce("max", 1, INT32), matches), x.shape)
-    is_first = binary(emit, "equal", first, own)
-    places = binary(emit, "subtract", emit.add(Accumulate("sum", 0), cast(emit, is_first, INT32)), 1)
-    values = emit.add(GatherND(), x, emit.add(NonZero(emit.symbol("count", 0)), is_first))
-    return [values, cast(emit, emit.add(Gather(0), places, first), dtype_of(call.declared_output(1)))]
+    """The distinct values in order of appearance, and each element's place among them."""
+    emit, x = call.emit, call.input(0, rank=1)
+    firsts, places, _ = emit.add_many(Unique(emit.symbol("count", 0), ascending=False), x)
+    return [emit.add(Gather(0), x, firsts), cast(emit, places, dtype_of(call.declared_output(1)))]
 
 
 @operator("TOPK_V2", NUMBER)
