@@ -25,7 +25,7 @@ def main(names):
         stand_in = on_avx2(name, pytest.MonkeyPatch())
         cases, models = kernel_cases(), [ModelCase(path) for path in sorted(SHARED.glob("models/*/*.[to]*[ex]"))]
         sources = [*cases, *(model.source for model in models)]
-        linked = sum(len(one.images()) - 2 for source in sources for one in executables(source, name))
+        linked = sum(len(one.images()) - 3 for source in sources for one in executables(source, name))
         faults = [line for case in cases for line in case.differences(load_for(case, stand_in).run)]
         faults += [line for model in models for line in model.compare(load_for(model.source, stand_in).run(model.feed))]
         print(

@@ -7,7 +7,7 @@ from tests.passes.rewriting import STORED, Q, apply, conv_first, relu, titles, w
 from ulna.ops.compose import concat, move_axis, pad, reduce, reshape, slice_axis, split, transpose
 from ulna.ops.conversion import Dequantize, Quantize
 from ulna.ops.products import FullyConnected
-from ulna.ops.reduction import Softmax
+from ulna.ops.reduction import Normalize, Softmax
 
 
 def shuffle(e, x):
@@ -24,7 +24,13 @@ def dense_excite(e, x):
     return apply(e, "multiply", reshape(e, gate, (-1, 4, 1, 1)), x)
 
 
+def normalize_groups(e, x, groups):
+    return reshape(e, e.add(Normalize("layer", 1e-5), reshape(e, x, (x.shape[0], groups, -1))), x.shape)
+
+
 BETWEEN = {
+    "instance norm": lambda e, x: normalize_groups(e, x, 4),
+    "group norm": lambda e, x: normalize_groups(e, relu(e, x), 2),
     "activation": relu,
     "per channel": lambda e, x: apply(e, "prelu", x, weights(e, 4, 1, 1)),
     "residual": lambda e, x: apply(e, "add", x, conv_first(e, relu(e, x))),

@@ -49,7 +49,7 @@ def test_roots_cache_serves_another_user(path, monkeypatch):
 def test_code_for_another_processor_is_stored_and_never_mapped(path, monkeypatch):
     monkeypatch.setattr(library.Library, "__init__", lambda *_: pytest.fail("mapped"))
     other = "avx2" if host_isa().name.startswith("neon") else "neon"
-    assert f"{other}: compiled 3 new" in ulna_command("cache", "warm", path, "--isa", other).output
+    assert f"{other}: compiled 4 new" in ulna_command("cache", "warm", path, "--isa", other).output
     assert f"{other}: compiled 0 new" in ulna_command("cache", "warm", path, "--isa", other).output
 
 

@@ -10,8 +10,9 @@ from unittest import mock
 import numpy as np
 
 import ulna
-from ulna.backends.cpu import runner, tables
+from ulna.backends.cpu import chains, runner, tables
 from ulna.backends.cpu.executable import CpuExecutable
+from ulna.backends.cpu.lowering import winograd
 from ulna.backends.protocol import Settings
 from ulna.codegen.driver import Call
 from ulna.native.library import libc
@@ -24,7 +25,7 @@ _JUNK = 0xFF  # As a float it is NaN, so that whatever uses memory that nothing 
 
 def load_case(case, isa=None, **options):
     """A kernel case on `cpu` alone, for the named instruction set or this processor's."""
-    with mock.patch("ulna.api.Settings", functools.partial(_with_isa, isa)):
+    with mock.patch("ulna.runtime.options.Settings", functools.partial(_with_isa, isa)):
         return ulna.load(case, backends=["cpu", *case.backends], **options)
 
 
@@ -37,6 +38,23 @@ def sharing_every_call():
     """Even the shortest call is then cut up for threads."""
     with mock.patch.multiple(tables, _SHARED_CYCLES=1, _CHUNK_CYCLES=1), mock.patch.object(runner, "_WAKING_CYCLES", 0):
         yield
+
+
+@contextlib.contextmanager
+def banding_small_tensors():
+    """Even the smallest tensors then go band by band, two or more rows at a time."""
+    limits = {"_CACHED_BYTES": 0, "_STREAM_BYTES": 1024, "_FEWEST_PLACES": 2, "_FEWEST_BANDS": 2}
+    with (
+        mock.patch.multiple(chains, **limits, _WINDOW_BYTES=1, _steady_bytes=lambda *_: 0),
+        mock.patch.multiple(winograd, _CHUNK_BYTES=0, _FEWEST_CHUNKS=0, _WEIGHTS_PER_PLANES=1000),
+    ):
+        yield
+
+
+def specs_of(model):
+    """The spec of each call, and of each part of a call."""
+    calls = [call for each in model._variants.general.program.executables() for call in each.tables.schedule.calls]
+    return [spec for call in calls for spec in (call.spec, *(part.spec for part in getattr(call.spec, "parts", ())))]
 
 
 def guarded(size, side):
@@ -55,6 +73,9 @@ class GuardedRunner:
 
     def __init__(self, executable, side):
         self._executable, self._side = executable, side
+
+    def bind(self, sizes):
+        return None
 
     def run(self, inputs, sizes, *_):
         executable = self._executable

@@ -11,6 +11,7 @@ from ulna.ops.elementwise import Binary, Unary
 from ulna.ops.movement import Concat, Pad, Slice, Transpose
 from ulna.ops.pooling import AveragePool, MaxPool
 from ulna.ops.products import Conv, FullyConnected, MatMul
+from ulna.ops.reduction import Softmax
 from ulna.ops.window import Window
 
 
@@ -127,6 +128,62 @@ def fully_connected(d):
     weights = _weights(d, x, (WIDTHS[d.seed * 7 % len(WIDTHS)], x.shape[-1]))
     output = d.encoding(x, 2) if d.chance(0.85) else None
     d.output(_activated(d, d.add(FullyConnected(output), x, weights, *_biases(d, x, weights))), SUMS)
+
+
+def full_range_weights(d):
+    """Deep layers whose pairs of weights would saturate, on activations that are rectified and that are not."""
+    kind = d.turn(["int8", "uint8", "uint8", "int8"])
+    limits, side = np.iinfo(kind), d.choice([1, 1, 3])
+    zero = limits.min + (d.choice([0, 9]) if d.seed % 2 else d.choice([128, 100, 255]))
+
+    def activations(shape, feed):
+        """The first feed is like a trained network's, with a large pair here and there."""
+        if feed:
+            return d.array(shape, kind, d.choice(["random", "extreme"]))
+        return np.clip(zero + d.rng.laplace(0, 25, shape), limits.min, limits.max)
+
+    shape = (1, d.size(d.between(5, 8), 5), d.size(d.between(5, 12), 5), d.choice([97, 128, 130, 163]))
+    x = d.given(shape, kind, Quantization(0.02, zero), activations)
+    dtype, outputs = d.choice(["int8", "int8", "uint8"]), d.choice([48, 65, 70])
+    values = d.array((outputs, side, side, shape[-1]), dtype, d.choice(["random", "random", "extreme"]))
+    weights = d.constant(values, quantization=Quantization(0.002 / side, 0 if dtype == "int8" else d.between(0, 255)))
+    window = Window.valid((side, side), (2, d.between(1, 2)))
+    d.output(d.add(Conv(window, 1, d.encoding(x, 2)), x, weights, *_biases(d, x, weights)))
+    d.output(d.add(Conv(window, 1), x, weights))
+
+
+def large_tensors(d):
+    """Layers whose tensors outgrow a cache, with sides that no band divides."""
+    kind, batch = d.choice(["float32", "float32", "int8"]), d.size(1)
+    same = Window.valid((3, 3)).same((1, 1))
+    match d.turn(["separable", "attention", "Winograd", "Winograd", "separable", "attention"]):
+        case "separable":
+            x = d.real((batch, d.choice([97, 101]), d.between(45, 50), 64), kind)
+            y = _convolved(d, _convolved(d, x, same, 64, 64), Window.valid((1, 1)), d.choice([8, 19]))
+        case "attention":
+            length = d.choice([211, 223])
+            x, keys, values = (d.real((batch, 3, length, 8), "float32") for _ in range(3))
+            scores = d.add(MatMul(), x, d.add(Transpose((0, 1, 3, 2)), keys))
+            y = d.add(MatMul(), d.add(Softmax(3), scores), values)
+        case _:
+            y = _convolved(d, d.real((batch, d.between(77, 83), d.between(77, 83), 16), kind), same, 24)
+    d.output(y, SUMS)
+
+
+def spelled_activation(d):
+    """Operators that all follow from one 8-bit tensor, alone and after a layer."""
+    x = d.real((1, d.size(3), d.size(7), d.choice(WIDTHS)), d.turn(["int8", "uint8"]))
+    middle = 120 * (x.dtype == np.uint8)
+    fine, coarse = (Encoding(x.dtype, Quantization(step, middle), d.rounding) for step in (0.01, 0.04))
+    weights = _weights(d, x, (d.choice(WIDTHS), x.shape[-1]))
+    y = d.add(FullyConnected(coarse), x, weights, *_biases(d, x, weights)) if d.seed % 3 else x
+    gate = d.add(Unary(d.choice(["logistic", "tanh"]), output=fine), y)
+    shift = d.constant(d.array((1, 1), y.dtype), quantization=d.quantization(y.dtype.name))
+    gate = d.add(Binary("add", coarse), gate, shift) if d.chance(0.5) else gate
+    gated = d.add(Binary("multiply", coarse), y, gate)
+    d.output(
+        d.add(Binary("add", d.encoding(y, 2)), gated, d.real((y.shape[-1],), y.dtype.name)) if d.chance(0.4) else gated
+    )
 
 
 def shared_weights(d):

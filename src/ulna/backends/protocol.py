@@ -143,8 +143,27 @@ class Staging(NamedTuple):
     fail: Callable[[int], None]
 
 
+class Turn(NamedTuple):
+    """One turn of a loop whose body is a segment. All arrays are aligned and C-contiguous.
+
+    The segment runs from `inputs` to `outputs`. Then the `rows` are collected, and each of `copies` is made from its
+    first array to its second. The loop goes on while `flag` holds.
+    """
+
+    inputs: list[NDArray]
+    outputs: list[NDArray]
+    rows: list[NDArray]
+    copies: list[tuple[NDArray, NDArray]]
+    flag: NDArray
+
+
 class Bound(Protocol):
     """A runner whose sizes are settled."""
+
+    can_repeat: bool
+
+    def repeat(self, turn: Turn, stacks: Sequence[NDArray], most: int) -> int:
+        """Takes from 1 to `most` turns, and says how many. Each turn's rows go to the next place in their stacks."""
 
     def staging(self) -> Staging | None:
         """None if an input or an output is too large to be worth copying."""

@@ -38,6 +38,11 @@ def _generator_digest() -> str:
     return hashlib.sha256(b"".join(sources) + llvmlite.__version__.encode()).hexdigest()
 
 
+@functools.cache
+def libc_address(name: str) -> int:
+    return ctypes.cast(getattr(libc, name), ctypes.c_void_p).value or 0
+
+
 def images_for(
     isa: Isa,
     generators: Mapping[str, Callable[[], str]],

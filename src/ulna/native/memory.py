@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from ctypes import addressof, c_char
+
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -9,6 +11,8 @@ CACHE_LINE = 64
 
 
 def address_of(array: NDArray) -> int:
+    if array.flags.carray and array.size:  # This way is several times as quick, but needs a writable byte.
+        return addressof(c_char.from_buffer(array.data))
     return array.__array_interface__["data"][0]
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ulna.codegen import driver
 from ulna.codegen.driver import Team
-from ulna.native.library import Library, libc
+from ulna.native.library import Library, libc_address
 from ulna.native.memory import address_of, aligned_zeros
 
 MOST_THREADS = 256
@@ -28,11 +28,7 @@ _LIFETIME_SECONDS = 1.0
 @functools.cache
 def clock_words() -> tuple[int, int]:
     """The address of `clock_gettime`, and the id of the clock behind `time.monotonic_ns`."""
-    return _libc_address("clock_gettime"), getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
-
-
-def _libc_address(name: str) -> int:
-    return ctypes.cast(getattr(libc, name), ctypes.c_void_p).value or 0
+    return libc_address("clock_gettime"), getattr(time, "CLOCK_UPTIME_RAW", time.CLOCK_MONOTONIC)
 
 
 class _Helper(threading.Thread):
@@ -85,7 +81,7 @@ class Pool:
         self.ready = 1
         self._team[:] = 0
         self._team[[Team.CLOCK, Team.CLOCK_ID]] = clock_words()
-        self._team[[Team.YIELD, Team.PATIENCE]] = _libc_address("sched_yield"), _PATIENCE_NANOSECONDS
+        self._team[[Team.YIELD, Team.PATIENCE]] = libc_address("sched_yield"), _PATIENCE_NANOSECONDS
 
     def wake(self, threads: int) -> None:
         """Does not wait: helpers join the job as they arrive."""

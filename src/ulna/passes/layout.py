@@ -6,14 +6,15 @@ from dataclasses import replace
 
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.op import Op
-from ulna.ir.sizes import Shape, product
-from ulna.ops.compose import broadcast, reshape, transpose
+from ulna.ir.sizes import Shape, is_fixed, product
+from ulna.ops.compose import broadcast, move_axis, reduce, reshape, transpose
+from ulna.ops.elementwise import Binary, Unary
 from ulna.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from ulna.ops.pooling import AveragePool, MaxPool
 from ulna.ops.products import Conv
-from ulna.ops.reduction import ArgReduce, Reduce, Softmax
+from ulna.ops.reduction import ArgReduce, Normalize, Reduce, Softmax
 from ulna.ops.resize import Resize
-from ulna.passes.match import ELEMENTWISE, has_per_axis_scales, maker, source
+from ulna.passes.match import ELEMENTWISE, has_per_axis_scales, is_wide_float, maker, source
 from ulna.passes.permutations import Permutation, inverse, keeps_order, permuted, reshape_first
 from ulna.passes.rule import Draft, rule
 
@@ -179,5 +180,36 @@ def _reshaped_operand(draft: Draft, operand: Tensor, shape: Shape, original: Sha
     return None
 
 
-SINKING = (sink_transposed_operands, sink_transpose, sink_transpose_through_reshape)
+@rule(Normalize)
+def normalize_channel_last(draft: Draft, node: Node, op: Normalize) -> Tensor | None:
+    """Instance and group normalization of a picture, spelled in the layout that the convolutions have."""
+    (x,) = node.inputs
+    moved = source(x) if maker(x, Reshape) else x
+    first = maker(moved, Transpose)
+    if not first or op.kind != "layer" or not is_wide_float(x) or x.rank != 3 or moved.rank < 3:
+        return None
+    picture, (batch, groups, _) = source(moved), x.shape
+    if maker(picture, Reshape) and (whole := source(picture)).shape[:: whole.rank - 1 or 1] == moved.shape[:2]:
+        picture = whole
+    channels, is_first = moved.shape[1], first.permutation == (0, moved.rank - 1, *range(1, moved.rank - 1))
+    if not is_first or moved.shape[0] != batch or not is_fixed((groups, channels)) or not _is_channel_last(picture):
+        return None
+    if picture.rank < 3 or 0 in (groups, channels) or channels % groups:
+        return None
+
+    def group_means(values: Tensor) -> Tensor:
+        # Line by line first, which threads can share and which keeps each sum short.
+        lines = reduce(draft, values, "mean", [-2], True)
+        grouped = reshape(draft, lines, (batch, product(lines.shape[1:-1]), groups, channels // groups))
+        means = broadcast(draft, reduce(draft, grouped, "mean", [1, 3], True), (batch, 1, *grouped.shape[2:]))
+        return reshape(draft, means, (batch, *[1] * (values.rank - 2), channels))
+
+    mean = group_means(picture)
+    variance = group_means(draft.add(Binary("squared_difference"), picture, mean))
+    factor = draft.add(Unary("rsqrt"), draft.add(Binary("add"), variance, draft.constant(op.epsilon, x.dtype)))
+    result = draft.add(Binary("multiply"), draft.add(Binary("subtract"), picture, mean), factor)
+    return reshape(draft, move_axis(draft, result, -1, 1), x.shape)
+
+
+SINKING = (normalize_channel_last, sink_transposed_operands, sink_transpose, sink_transpose_through_reshape)
 SETTLING = (transpose_as_reshape, merge_transposes_around_reshape, sink_reshape)

@@ -123,16 +123,21 @@ class ProgramRunner:
         self._steps = [runner.run if runner else self._step(stage) for stage, runner in zip(program.stages, runners)]
         only = program.stages[0] if len(program.stages) == 1 else None
         is_whole = only and (only.inputs, only.outputs) == (program.sources, program.results)
-        self._sole_runner: Runner | None = runners[0] if is_whole else None
+        self._only_runner: Runner | None = runners[0] if only and not only.nodes[-1].op.measured else None
+        self._whole_runner: Runner | None = runners[0] if is_whole else None
 
     def bind(self, inputs: Sequence[NDArray]) -> Bound | None:
         """The quickest way to run inputs of these shapes, if the backend has one."""
-        if self._sole_runner is None:
+        if self._whole_runner is None:
             return None
-        return self._sole_runner.bind(self.program.sizes_for([array.shape for array in inputs]))
+        return self._whole_runner.bind(self.program.sizes_for([array.shape for array in inputs]))
+
+    def bind_only_stage(self, sizes: Sizes) -> Bound | None:
+        """If there is one stage, whose outputs' shapes are known. Its tensors need not be the graph's own."""
+        return self._only_runner.bind(sizes) if self._only_runner else None
 
     def _step(self, stage: Stage) -> _Step:
-        node, runners = stage.nodes[0], [ProgramRunner(program).run for program in stage.programs]
+        node, runners = stage.nodes[0], [ProgramRunner(program) for program in stage.programs]
         if isinstance(node.op, If):
             return lambda inputs, sizes, out, trace: run_if(runners, inputs, trace)
         if isinstance(node.op, Loop):
@@ -146,8 +151,8 @@ class ProgramRunner:
         sizes = program.sizes_for([array.shape for array in inputs]) if program.has_free_inputs else program.no_sizes
         if out:
             out = [x if _fits(x, t, sizes) else None for t, x in itertools.zip_longest(program.results, out)]
-        if self._sole_runner:
-            return self._sole_runner.run(inputs, sizes, out, trace)
+        if self._whole_runner:
+            return self._whole_runner.run(inputs, sizes, out, trace)
         if program.is_cancelled:  # The body of a loop may have no kernel to notice it.
             raise Closed
         values = dict(zip(program.sources, inputs))

@@ -16,6 +16,7 @@ from ulna.backends.cpu.tables import Sized, Tables
 from ulna.backends.protocol import Allocation, Outline, Segment, Settings, Work
 from ulna.codegen import driver
 from ulna.codegen.isa import Isa
+from ulna.codegen.repeater import repeater
 from ulna.ir.limits import check_limit
 from ulna.ir.sizes import Sizes, SizeSpace
 from ulna.native.library import Library, images_for
@@ -34,6 +35,7 @@ class Plan:
         bases: The addresses of the constants and the tables.
         shared_cycles: The estimated cost of the calls that threads share.
         slices: Ranges of calls, each of which the driver makes at one go.
+        most_turns: How often the driver may make all calls at one go, as a loop's body.
         work: Filled in by the first run that is timed.
     """
 
@@ -43,6 +45,7 @@ class Plan:
     memory_bytes: int
     shared_cycles: int
     slices: list[tuple[int, int]]
+    most_turns: int
     work: list[Work] | None = None
 
 
@@ -61,10 +64,11 @@ class CpuExecutable:
         self._is_cancelled = False
 
     def images(self) -> list[bytes]:
-        """The machine code of the leader, the helper and each kernel. Asking for it fills the cache."""
+        """The machine code of the leader, the helper, the repeater and each kernel. Asking for it fills the cache."""
         drivers = {
             "leader": lambda: driver.leader(self.isa).module(),
             "helper": lambda: driver.helper(self.isa).module(),
+            "repeater": lambda: repeater(self.isa).module(),
         }
         return images_for(self.isa, drivers | self.tables.generators(), self.settings.progress)
 
@@ -80,11 +84,13 @@ class CpuExecutable:
     def compile(self) -> None:
         packed = sum(Sizes(SizeSpace())[buffer.nbytes] for buffer in self.tables.buffers if buffer.kind == "constant")
         check_limit(self.settings.limits, "memory", packed // 2, "half the bytes of the constants")
-        leader, helper, *kernels = self.images()
-        self._library = Library([leader, *kernels])
+        leader, helper, *others = self.images()
+        self._library = Library([leader, *others])
+        self.leader_address, repeater_address, *kernel_addresses = self._library.addresses
         # It takes a ready `byref` of a job. Declaring that would only add a conversion to every run.
-        self.lead = ctypes.CFUNCTYPE(ctypes.c_int32)(self._library.addresses[0])
-        self.kernel_addresses = np.array(self._library.addresses[1:], np.uintp)
+        self.lead = ctypes.CFUNCTYPE(ctypes.c_int32)(self.leader_address)
+        self.repeat = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p)(repeater_address)
+        self.kernel_addresses = np.array(kernel_addresses, np.uintp)
         self._constants = self.constants()
         self._bases = _with_addresses(np.zeros(len(self.tables.buffers), np.uintp), self._constants)
         if self.threads > 1:
@@ -124,7 +130,8 @@ class CpuExecutable:
         tables = self._contents("table", sizes)
         bases = _with_addresses(self._bases.copy(), tables)
         shared_cycles = int(sized.cycles[sized.calls[:, driver.Call.CHUNKS] > 1].sum())
-        return Plan(sized, bases, list(tables.values()), memory_bytes, shared_cycles, _slices(sized.cycles))
+        most_turns = _SLICE_CYCLES // (int(sized.cycles.sum()) + edges + 1)
+        return Plan(sized, bases, list(tables.values()), memory_bytes, shared_cycles, _slices(sized.cycles), most_turns)
 
     def outline(self, sizes: Sizes) -> Outline:
         sized = self.tables.sized(sizes, self.threads)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from ctypes import addressof, byref, c_char
+from ctypes import byref, c_char
 from time import monotonic
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ulna.backends.protocol import Closed, Staging, Timing, Trace, Work
+from ulna.backends.protocol import Closed, Staging, Timing, Trace, Turn, Work
 from ulna.codegen.driver import TIME_WORDS, Job
 from ulna.codegen.kernel import Status
+from ulna.codegen.repeater import Repeat
 from ulna.errors import InputError
 from ulna.ir.sizes import Sizes
+from ulna.native.library import libc_address
 from ulna.native.memory import address_of, aligned_zeros
 from ulna.native.pool import clock_words
 
@@ -27,8 +29,6 @@ _KEPT_BINDINGS = 64
 _STAGED_BYTES = 16 << 10  # Copying less than this is quicker than asking for an array's address.
 _WAKING_CYCLES = 700_000  # A shorter run gains too little from helpers that must first wake up.
 _STREAK_SECONDS = 60e-6  # Runs that follow each other this closely keep the helpers awake, and so gain anyway.
-
-_first_byte = c_char.from_buffer
 
 
 class CpuRunner:
@@ -72,6 +72,7 @@ class Binding:
         self._pool = executable.pool if plan.shared_cycles else None
         self._is_plain = self._pool is None and len(plan.slices) == 1
         self._last_end = 0.0
+        self.can_repeat = plan.most_turns > 1
         start, sized = address_of(memory), plan.sized
         bases = plan.bases.copy()
         bases[executable.tables.arena_numbers] = np.array(sized.offsets, np.uintp) + np.uintp(start)
@@ -83,7 +84,7 @@ class Binding:
         job[[Job.SCRATCH, Job.SCRATCH_STRIDE]] = start + sized.arena_bytes, sized.scratch_bytes
         job[[Job.THREADS, Job.FIRST, Job.LAST]] = self._threads, 0, len(sized.calls)
         job[Job.TEAM] = self._pool.team_address if self._pool else 0
-        self._job_address = byref(_first_byte(job.data))
+        self._job_address = byref(c_char.from_buffer(job.data))
         executable.watch(job)
 
     def _stage_small_arrays(self) -> None:
@@ -134,6 +135,27 @@ class Binding:
             results.append(lent[number] if staged is None else staged.copy())
         return results
 
+    def repeat(self, turn: Turn, stacks: Sequence[NDArray], most: int) -> int:
+        arrays, most = [*turn.inputs, *turn.outputs], min(most, self._plan.most_turns)
+        assert [(array.shape, array.dtype) for array in arrays] == self._types
+        words = [self._executable.leader_address, address_of(self._job), libc_address("memmove"), address_of(turn.flag)]
+        words += [len(stacks) + len(turn.copies), most, 0]
+        for row, stack in zip(turn.rows, stacks):
+            words += address_of(row), address_of(stack), row.nbytes, row.nbytes
+        for source, target in turn.copies:
+            words += address_of(source), address_of(target), source.nbytes, 0
+        loop, staged = np.array(words, np.uint64), self._bases[: len(arrays)].tobytes()
+        if self._pool and self._pool.ready < self._threads:
+            self._pool.wake(self._threads)
+        try:
+            for number, array in enumerate(arrays):
+                self._bases[number] = address_of(array)
+            if status := self._executable.repeat(address_of(loop)):
+                self._fail(status)
+        finally:
+            self._bases.cast("B")[: len(staged)] = staged
+        return int(loop[Repeat.TURNS])
+
     def _target(self, number: int, out: Sequence[NDArray | None] | None) -> NDArray:
         (shape, dtype), place = self._types[number], number - len(self._inputs)
         target = out[place] if out and place < len(out) else None
@@ -144,11 +166,9 @@ class Binding:
         shape, dtype = self._types[number]
         if array.shape != shape or array.dtype != dtype:
             raise InputError(f"an array is {array.dtype}{list(array.shape)} where {dtype}{list(shape)} is expected")
-        if array.flags.carray:
-            self._bases[number] = addressof(_first_byte(array.data))  # the quickest way, but only if it is writable
-        else:
+        if not array.flags.carray:
             array = np.require(array, requirements=["C", "A"])
-            self._bases[number] = address_of(array)
+        self._bases[number] = address_of(array)
         return array
 
     def _run_slices(self) -> int:

@@ -23,7 +23,10 @@ _LONGEST_VACANCY = 8  # calls for which a buffer is kept unused, which bounds th
 def make_schedule(segment: Segment, isa: Isa, fuses: bool) -> Schedule:
     scheduler = _CpuScheduler(segment, isa, fuses)
     schedule = scheduler.run()
-    schedule.calls = _share_borders(join_chains(scheduler, schedule.calls) if fuses else schedule.calls)
+    joined = join_chains(scheduler, schedule.calls) if fuses else schedule.calls
+    for call in schedule.calls:
+        call.cuts = None  # They refer to the scheduler, and that cycle would keep the weights after `close`.
+    schedule.calls = _share_borders(joined)
     return schedule
 
 

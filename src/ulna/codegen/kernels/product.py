@@ -198,7 +198,7 @@ class Product(Spec):
         if dot.splits == "weights":
             self._correct(k, chains, rows, head, block)
         elif split:
-            for index in k.loop(0, split.count):
+            for index in k.loop(0, split.cuts):
                 step = (split.steps + index).load().to(k.index.element)
                 rests = self._moved([split.rest] * len(rows), step * dot.depth)
                 self._take_steps(k, chains, rests, panel + step * self.weights.step_stride, block, 1)

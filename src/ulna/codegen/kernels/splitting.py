@@ -36,7 +36,7 @@ class SplitRows(NamedTuple):
     """A tile's rows in scratch memory, `pitch` bytes apart.
 
     Attributes:
-        steps: The `count` steps at which `rest` is to be multiplied too. Elsewhere it is undefined.
+        steps: The `cuts` steps at which `rest` is to be multiplied too. Elsewhere it is undefined.
         excess: For each row, what its sums will be too large by, if anything.
     """
 
@@ -44,7 +44,7 @@ class SplitRows(NamedTuple):
     rest: Pointer
     pitch: int
     steps: Pointer
-    count: Value
+    cuts: Value
     excess: list[Value]
 
 

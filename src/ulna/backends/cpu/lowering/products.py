@@ -97,12 +97,13 @@ class _MatrixProduct(_Multiplying):
             matrix = weights.value if self._is_transposed else weights.value.T
         elif weights.type.is_per_axis:
             raise Unlowerable("a batch of weights must have one scale")
-        super().__init__(node, isa, matrix, x.shape[-1])
+        self._depth = x.shape[-1] if matrix is None else matrix.shape[1]  # The input's may be free, and is guarded.
+        super().__init__(node, isa, matrix, self._depth)
 
     def emit(self, scheduler: Scheduler, result: Expr, destination: View) -> None:
         *places, _ = shape = self.node.output.shape
         x = self._read_input(scheduler)
-        rows = Rows(x.broadcast((*places, x.shape[-1])))
+        rows = Rows(x.broadcast((*places, x.shape[-1]))._replace(shape=(*places, self._depth)))
         flat = flatten(result, destination, shape)
         if self.sums.weights is not None:
             self._multiply(scheduler, rows, flat, None)

@@ -29,9 +29,9 @@ if TYPE_CHECKING:
 # For floats, points on either side of 1 lose less precision than the customary 1 and 2.
 _FLOAT_TRANSFORMS = (Transform((0.625, 1.5)), Transform((1,)))
 _INTEGER_TRANSFORMS = (Transform((1, 2), scale=24, last=4), Transform((1,), scale=2))
-_CHUNK_BYTES = 128 << 10
-_FEWEST_CHUNKS = 8
-_REREAD = 4
+_CHUNK_BYTES = 128 << 10  # of planes, which then stay in the second-level cache
+_FEWEST_CHUNKS = 8  # so that threads can share them, and the last one's overlap costs little
+_WEIGHTS_PER_PLANES = 6  # Each chunk reads all weights, which must not be more than this many times its planes.
 _FREE_SIDE = 40  # what a free height or width is taken to be
 _WEIGHT_BYTES_PER_CYCLE = 6  # from memory, since larger weights push a large model out of the caches
 _CYCLES_PER_VECTOR = 3.5  # to transform a vector of a plane, and to carry it through the cache and back
@@ -47,7 +47,6 @@ def winograd_for(node: Node, isa: Isa) -> WinogradConvolution | None:
         return None
     dot = isa.float_dot if is_float else isa.word_dot
     direct = dot if is_float or not isa.byte_dot else isa.byte_dot
-    height, width = (size if isinstance(size, int) else _FREE_SIDE for size in node.output.shape[1:3])
     outputs, channels = weights.value.shape[0], weights.value.shape[-1]
 
     def product_cycles(places: int, taps: int, speed: float, element: str) -> float:
@@ -55,16 +54,21 @@ def winograd_for(node: Node, isa: Isa) -> WinogradConvolution | None:
         return max(each * places / (0.85 * speed * isa.lanes), each * bytes_of(element) / _WEIGHT_BYTES_PER_CYCLE)
 
     def cycles(transform: Transform) -> float:
-        squares, planes = count_of(height, transform.side) * count_of(width, transform.side), (transform.side + 2) ** 2
+        squares, planes = _typical_squares(node, transform.side), (transform.side + 2) ** 2
         vectors = squares * planes * (channels * bytes_of(dot.activation) + outputs * 4) / isa.vector_bytes
         return product_cycles(squares, planes, dot.speed, dot.weight) + vectors * _CYCLES_PER_VECTOR
 
     for transform in sorted(_FLOAT_TRANSFORMS if is_float else _INTEGER_TRANSFORMS, key=cycles):
-        if cycles(transform) < 0.9 * product_cycles(height * width, 9, direct.speed, direct.weight):
+        if cycles(transform) < 0.9 * product_cycles(_typical_squares(node, 1), 9, direct.speed, direct.weight):
             task = WinogradConvolution(node, isa, transform)
             if is_float or task.is_exact():
                 return task
     return None
+
+
+def _typical_squares(node: Node, side: int) -> int:
+    height, width = (size if isinstance(size, int) else _FREE_SIDE for size in node.output.shape[1:3])
+    return int(count_of(height, side) * count_of(width, side))
 
 
 class WinogradConvolution(Anchor):
@@ -130,9 +134,9 @@ class WinogradConvolution(Anchor):
         square_bytes = planes * (channels * bytes_of(dot.activation) + outputs * bytes_of(dot.sum))
         weight_bytes = planes * channels * outputs * bytes_of(dot.weight)
         chunk = rows * min(max(_CHUNK_BYTES // (square_bytes * rows), 2), 8)
-        sizes = [size if isinstance(size, int) else _FREE_SIDE for size in self.node.output.shape[1:3]]
-        squares = max(bounds(self._squares[0])[0], 1) * product(count_of(size, self._transform.side) for size in sizes)
-        return chunk if squares >= _FEWEST_CHUNKS * chunk and weight_bytes <= _REREAD * chunk * square_bytes else 0
+        squares = max(bounds(self._squares[0])[0], 1) * _typical_squares(self.node, self._transform.side)
+        is_worth_it = squares >= _FEWEST_CHUNKS * chunk and weight_bytes <= _WEIGHTS_PER_PLANES * chunk * square_bytes
+        return chunk if is_worth_it else 0
 
     def _emit_steps(self, scheduler: Scheduler, x: View, flat: Flattened, squares: Size) -> tuple[View, View]:
         """Returns the planes before and after the products, which have room for `squares`."""
