@@ -37,6 +37,7 @@ _FAMILIES = {
     elements.quantized_unary: 3,
     layers.spelled_activation: 6,
     elements.casts: 4,
+    elements.halves: 3,
     elements.quantizing: 6,
     elements.reductions: 12,
     elements.softmax: 9,
@@ -81,8 +82,8 @@ class KernelCase:
 
     @property
     def backends(self):
-        """What to put after the backend under test. Only `reference` measures sizes."""
-        return ["reference"] if self.family == "measured_sizes" else []
+        """What to put after the backend under test. Only `reference` measures sizes, and always has float16."""
+        return ["reference"] if self.family in ("measured_sizes", "halves") else []
 
     @functools.cached_property
     def expected(self):

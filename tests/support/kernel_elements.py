@@ -111,6 +111,15 @@ def casts(d):
             d.output(d.add(Cast(np.dtype(target)), x), name=f"{source} to {target}")
 
 
+def halves(d):
+    """Casts to and from float16, and the clamp between them."""
+    x, _ = _every_special(d, d.turn(["float32", "int32", "int8"]))
+    half = d.output(d.add(Cast(np.dtype("float16")), x))
+    for target in ("float32", "int32", "bool"):
+        clamped = d.add(Unary("clamp", (-300.1, 2049.0)), half) if d.chance(0.5) else half
+        d.output(d.add(Cast(np.dtype(target)), clamped))
+
+
 def quantizing(d):
     kind = d.turn(QUANTIZED)
     output = Encoding(kind, d.quantization(kind), ["even", "away"][d.seed % 2])

@@ -129,6 +129,8 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "not": lambda k, x: ~x,
     "to_i32": lambda k, x: _to_integer(k, x, "i32"),
     "to_i64": lambda k, x: _to_integer(k, x, "i64"),
+    "to_half": lambda k, x: x.to("f16").bits_as("i16").to("i32"),
+    "from_half": lambda k, bits: bits.to("i16").bits_as("f16").to("f32"),
     "cos": lambda k, x: mathematics.sin(k, x, quarter_turns=1),
     **{
         name: getattr(mathematics, name)

@@ -150,8 +150,9 @@ _NEON = AArch64(
     "neon",
     "aarch64-unknown-linux-gnu",
     cpu="cortex-a53",
-    features="+reserve-x18",
+    features="+reserve-x18,+fix-cortex-a53-835769",  # an erratum that Linux distributions work around too
     registers=32,
+    converts_halves=True,
     float_dot=Dot("f32", "f32", "f32", _TILES, steps_per_load=4),
     word_dot=Dot("i16", "i16", "i32", _TILES, speed=1, steps_per_load=4),
 )

@@ -87,6 +87,7 @@ class Isa:
         word_dot: For 16-bit integers. Without a `byte_dot`, 8-bit activations are stored widened for it.
         byte_dot: For 8-bit integers.
         index: The integer type with the size of a pointer.
+        converts_halves: Whether it has instructions between float16 and float32.
         flushes_subnormals: Whether vectors of floats treat what is below 1.2e-38 as 0.
     """
 
@@ -100,6 +101,7 @@ class Isa:
     word_dot: Dot = Dot("i16", "i16", "i32", ((4, 2),), speed=1)
     byte_dot: Dot | None = None
     index: str = "i64"
+    converts_halves: bool = False
     flushes_subnormals: bool = False
 
     @property

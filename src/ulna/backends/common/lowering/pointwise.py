@@ -73,7 +73,7 @@ _UNARY: dict[str, Callable[..., Expr]] = {
 }
 
 
-def _lower_unary(node: Node) -> Pointwise:
+def lower_unary(node: Node) -> Pointwise:
     op, (x,) = node.op, node.inputs
     assert isinstance(op, Unary)
     require_computable(x, node.output)
@@ -165,17 +165,17 @@ def _lower_binary(node: Node) -> Pointwise:
     return Pointwise(node, build)
 
 
-def _lower_cast(node: Node) -> Pointwise:
-    (x,), output = node.inputs, node.output
-    require_computable(x, output)
+def converted(value: Expr, x: Tensor, output: Tensor) -> Expr:
+    """What casting `x` gives."""
     element = computed_as(element_of(output.dtype))
+    if x.type.is_float and output.dtype.kind in "iu":
+        return wrapped(Expr(f"to_{element}", element, (value,)), output)
+    return value.to(element) if np.can_cast(x.dtype, output.dtype) else wrapped(value.to(element), output)
 
-    def build(scheduler: Scheduler, value: Expr) -> Expr:
-        if x.type.is_float and output.dtype.kind in "iu":
-            return wrapped(Expr(f"to_{element}", element, (value,)), output)
-        return value.to(element) if np.can_cast(x.dtype, output.dtype) else wrapped(value.to(element), output)
 
-    return Pointwise(node, build)
+def lower_cast(node: Node) -> Pointwise:
+    require_computable(*node.inputs, node.output)
+    return Pointwise(node, lambda scheduler, value: converted(value, node.inputs[0], node.output))
 
 
 def _lower_quantize(node: Node) -> Pointwise:
@@ -207,10 +207,10 @@ def _lower_reinterpret(node: Node) -> Pointwise:
 
 
 LOWERINGS: dict[type, Any] = {
-    Unary: _lower_unary,
+    Unary: lower_unary,
     Binary: _lower_binary,
     Select: lambda node: Pointwise(node, lambda scheduler, *terms: select(*terms)),
-    Cast: _lower_cast,
+    Cast: lower_cast,
     Quantize: _lower_quantize,
     Dequantize: _lower_dequantize,
     Reinterpret: _lower_reinterpret,

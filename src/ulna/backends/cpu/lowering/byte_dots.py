@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ulna.backends.common.expressions import value_range
+from ulna.backends.common.lowering.types import scale_of
 from ulna.backends.cpu.lowering.packing import may_saturate, whole_steps
 from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import count_of
@@ -24,7 +25,8 @@ _EXTRA_STEP_COST = 1.7
 _SPLITTING_COST = 0.25  # of the rows, beside multiplying them by two vectors of columns
 _COLUMNS_PER_SPLIT = 128  # Rows are split again for each group of panels.
 _RECTIFIED_BELOW = 48  # A zero point this near the lowest byte comes from a ReLU or its kin.
-_CUT_SUMS, _CUT_DIFFERENCES = 14, 2.5  # Over the channels, the share of steps that is cut. Wide layers are sparser.
+_CUT_STEPS = 3  # Over the channels, the share of steps that is cut, since wide layers are sparser.
+_CUT_STEPS_AFTER_RELU6 = 14  # It piles values up at the top of their range.
 
 
 def dot_for_bytes(isa: Isa, x: Tensor, weights: NDArray, zero_points: NDArray, is_narrow: bool) -> Dot:
@@ -36,17 +38,21 @@ def dot_for_bytes(isa: Isa, x: Tensor, weights: NDArray, zero_points: NDArray, i
     splitting = replace(byte_dot, splits="sums" if is_rectified else "differences")
     costs = {
         isa.word_dot: _NARROW_WORDS_COST if is_narrow else _WORDS_COST,
-        splitting: _cost_of_split_activations(isa, weights.shape, is_rectified),
+        splitting: _cost_of_split_activations(isa, weights.shape, is_rectified and _ends_at_six(x)),
     }
     if weights.ndim < CORRECTION_WORDS:
         costs[byte_dot] = 1 + _EXTRA_STEP_COST * _share_of_split_weights(weights, zero_points, byte_dot.depth)
     return min(costs, key=costs.__getitem__)
 
 
-def _cost_of_split_activations(isa: Isa, shape: tuple[int, ...], is_rectified: bool) -> float:
+def _ends_at_six(x: Tensor) -> bool:
+    return bool(abs(scale_of(x) * value_range(x)[1] - 6) < 0.05)
+
+
+def _cost_of_split_activations(isa: Isa, shape: tuple[int, ...], is_after_relu6: bool) -> float:
     columns, channels = min(shape[0], _COLUMNS_PER_SPLIT), shape[-1]
     splitting = _SPLITTING_COST * 2 * isa.lanes / columns * max(isa.vector_bytes / channels, 1)
-    return 1 + splitting + (_CUT_SUMS if is_rectified else _CUT_DIFFERENCES) / channels
+    return 1 + splitting + (_CUT_STEPS_AFTER_RELU6 if is_after_relu6 else _CUT_STEPS) / channels
 
 
 def _share_of_split_weights(weights: NDArray, zero_points: NDArray, depth: int) -> float:

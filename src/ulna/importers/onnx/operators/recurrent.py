@@ -104,7 +104,10 @@ def recurrent(
     first_hidden: Tensor | None = None,
     first_cell: Tensor | None = None,
     peepholes: Tensor | None = None,
+    *,
+    matrices: Sequence[Sequence[Tensor]] = (),
 ) -> list[Tensor]:
+    """For each direction, `matrices` may give quantized stand-ins for its parts of `weights` and `recurrence`."""
     emit, batch_first, is_lstm = call.emit, call.flag("layout"), _KINDS[call.op_type] is _LSTM
     direction = call.choice("direction", "forward", "reverse", "bidirectional")
     backwards = [False, True] if direction == "bidirectional" else [direction == "reverse"]
@@ -122,8 +125,9 @@ def recurrent(
         def own(tensor: Tensor, index: int = index) -> Tensor:
             return squeeze_axes(emit, slice_axis(emit, tensor, 0, index, 1), [0])
 
-        input_bias, steady = _arranged(call, how, own(recurrence), bias and own(bias), peepholes and own(peepholes))
-        inputs = emit.add(FullyConnected(), x, own(weights), *input_bias)
+        of_input, of_state = matrices[index] if matrices else (own(weights), own(recurrence))
+        input_bias, steady = _arranged(call, how, of_state, bias and own(bias), peepholes and own(peepholes))
+        inputs = emit.add(FullyConnected(), x, of_input, *input_bias)
         runs.append(_run(call, how, inputs, list(map(own, firsts)), steady, lengths, backwards[index]))
     *lasts, outputs = zip(*runs)
     y = move_axis(emit, stack(emit, outputs, 1), 2, 0 if batch_first else 2)

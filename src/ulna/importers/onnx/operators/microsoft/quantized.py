@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ulna.importers.onnx.call import Call, needed
 from ulna.importers.onnx.encodings import quantize
 from ulna.importers.onnx.operators.elementwise import activate, combine
@@ -21,6 +23,7 @@ from ulna.importers.onnx.operators.softmax import softmax_of
 from ulna.importers.onnx.table import microsoft, translates
 from ulna.ir.graph import Tensor
 from ulna.ir.op import check
+from ulna.ir.quantization import Quantization
 from ulna.ir.types import FLOAT32
 from ulna.ops.compose import (
     cast,
@@ -144,7 +147,7 @@ def dynamic_matmul(
     return matmul_integer_to_float(call, steps, b, scale, b_scale, zero_point, b_zero, bias)
 
 
-@translates(*microsoft("DynamicQuantizeLSTM"), note="the weights are widened to floats, and the input is not rounded")
+@translates(*microsoft("DynamicQuantizeLSTM"), note="it computes in floats, and the input is not rounded")
 def dynamic_lstm(call: Call, x: Tensor, weights: Tensor, recurrence: Tensor, *rest: Tensor | None) -> list[Tensor]:
     check(len(rest) == 9, "it cannot take {} inputs", len(rest) + 3)
     parameters = needed(*rest[5:])
@@ -156,4 +159,20 @@ def dynamic_lstm(call: Call, x: Tensor, weights: Tensor, recurrence: Tensor, *re
         centred = call.subtract(cast(call.emit, steps, x.dtype), cast(call.emit, zero_point, x.dtype))
         return move_axis(call.emit, call.multiply(centred, scale), 1, 2)
 
-    return recurrent(call, x, widened(weights, *parameters[:2]), widened(recurrence, *parameters[2:]), *rest[:5])
+    both = (weights, *parameters[:2]), (recurrence, *parameters[2:])
+    floats = [widened(*each) for each in both]
+    matrices = list(zip(*(_byte_matrices(call, *each) for each in both)))
+    return recurrent(call, x, floats[0], floats[1], *rest[:5], matrices=matrices)
+
+
+def _byte_matrices(call: Call, steps: Tensor, scale: Tensor, zero_point: Tensor) -> list[Tensor]:
+    """Each direction's weights as [gates, depth], if they can stay bytes. A step is bound by loading them."""
+    if steps.value is None or scale.value is None or zero_point.value is None or steps.dtype != np.int8:
+        return []
+    scales = scale.value.reshape(len(steps.value), -1)
+    if zero_point.value.any() or not (np.isfinite(scales) & (scales > 0)).all():
+        return []
+    return [
+        call.emit.constant(matrix.T.copy(), quantization=Quantization(tuple(each), 0, 0))
+        for matrix, each in zip(steps.value, np.broadcast_to(scales, steps.value.shape[::2]))
+    ]
