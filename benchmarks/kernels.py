@@ -1,13 +1,16 @@
 """Holds `cpu` to `reference` on seeded kernel cases, with every buffer against guard pages.
 
+In every second case of a family, even small tensors go band by band.
+
 python -m benchmarks.kernels --count 5000
 python -m benchmarks.kernels --family depthwise --first 7 --count 1 --isa x86-64 --show
 """
 
+import contextlib
 import sys
 
 from benchmarks.seeded import Fault, parser_for, try_seeds
-from tests.support.cpu_harness import guarded_differences
+from tests.support.cpu_harness import banding_small_tensors, guarded_differences
 from tests.support.kernel_cases import FAMILIES, KernelCase
 
 
@@ -23,8 +26,9 @@ def main():
         case = KernelCase(families[seed % len(families)], seed // len(families))
         if options.show:
             print(f"{case}\n{case.listing()}", flush=True)
-        if found := guarded_differences(case, options.isa):
-            raise Fault(found[0])
+        with banding_small_tensors() if case.seed % 2 else contextlib.nullcontext():
+            if found := guarded_differences(case, options.isa):
+                raise Fault(found[0])
         return "agreed"
 
     return try_seeds(attempt, options)

@@ -1,7 +1,7 @@
 """The cpu backend: machine code written for one network and one processor.
 
-It adds its kernels to the common scheduler. `tiling` is the cost model, and `tables` puts the calls in the form
-that the native driver walks.
+It adds its kernels to the common scheduler. `tiling` is the cost model, `chains` joins calls to run in bands, and
+`tables` puts the calls in the form that the native driver walks.
 """
 
 import os

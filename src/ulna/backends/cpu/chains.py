@@ -8,7 +8,6 @@ overlap twice would cost more than the cache saves.
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,11 +18,11 @@ from ulna.backends.cpu.bands import BandCall, banded
 from ulna.codegen.kernel import count_of
 from ulna.codegen.kernels.border import Border
 from ulna.codegen.values import bytes_of
-from ulna.ir.sizes import Shape, Size, bounds, is_fixed, product
+from ulna.ir.sizes import Shape, bounds, is_fixed, product
 
 _CACHED_BYTES = 256 << 10  # A smaller tensor stays in a second-level cache anyway.
-_STREAM_BYTES = 2 << 20  # A larger one may well come from memory.
-_WINDOW_BYTES = 16 << 10
+_STREAM_BYTES = 2 << 20  # A larger one may well come from memory, so it is prefetched.
+_WINDOW_BYTES = 16 << 10  # what a band hands on, within a first-level cache
 _FEWEST_PLACES = 48  # in a band, to fill the register tiles
 _FEWEST_BANDS = 14  # so that threads can share them
 _LONGEST_CHAIN = 4
@@ -85,10 +84,9 @@ def _shared_depth(writer: Cuts, reader: Cuts) -> int:
         step = written.shape[axis], written.strides[axis]
         if any((view.shape[other], view.strides[other]) != step for view in read):
             break
-        if _keeps_within_slices(written, axis) and all(_keeps_within_slices(view, other) for view in read):
-            depth = count
-        else:
+        if not _keeps_within_slices(written, axis) or not all(_keeps_within_slices(view, other) for view in read):
             break
+        depth = count
     return depth
 
 
@@ -118,7 +116,7 @@ def _band_rows(calls: list[KernelCall], cuts: list[Cuts], grid: Shape, is_deepes
     depth, length = len(grid), grid[-1]
     slice_bytes = max(_slice_bytes(each, depth) for each in cuts[:-1])
     # A band is worth as much as it reads again, such as weights.
-    wanted = max(_WINDOW_BYTES, sum(map(_steady_bytes, calls, cuts, itertools.repeat(depth))))
+    wanted = max(_WINDOW_BYTES, sum(_steady_bytes(call, each, depth) for call, each in zip(calls, cuts)))
     if not isinstance(length, int) or (slice_bytes > 2 * wanted and not is_deepest):
         return 0
     places = product(cuts[0].views[-1].shape[_long_axes(cuts[0])[depth - 1] + 1 : -1])
@@ -176,15 +174,14 @@ def _joined_call(scheduler: Scheduler, calls: list[KernelCall], cuts: list[Cuts]
     originals: dict[Buffer, Buffer] = {}
     parts = [_band_call(scheduler, each, depth, rows, windows, originals) for each in cuts]
     spec, buffers = banded(parts, list(windows.values()), grid, rows)
-    saved: Size = 2 * sum(buffer.nbytes for buffer in windows)
     return KernelCall(
         spec,
         [(originals.get(buffer, buffer), offset) for buffer, offset in buffers],
-        calls[-1].results,
-        sum(call.cycles for call in calls),
-        " > ".join(call.name for call in calls),
-        tuple(dict.fromkeys(origin for call in calls for origin in call.origins)),
-        sum(call.bytes_moved for call in calls) - saved,
-        sum(call.multiply_adds for call in calls),
-        next((call.arithmetic for call in calls if call.arithmetic), ""),
+        results=calls[-1].results,
+        cycles=sum(call.cycles for call in calls),
+        name=" > ".join(call.name for call in calls),
+        origins=tuple(dict.fromkeys(origin for call in calls for origin in call.origins)),
+        bytes_moved=sum(call.bytes_moved for call in calls) - 2 * sum(buffer.nbytes for buffer in windows),
+        multiply_adds=sum(call.multiply_adds for call in calls),
+        arithmetic=next((call.arithmetic for call in calls if call.arithmetic), ""),
     )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ulna.codegen.blocks import Block, row_blocks
@@ -120,19 +121,21 @@ class Product(Spec):
             for places in self._row_places(k, outer, row_tile):
                 rows = self._row_pointers(x, places)
                 extra = [self._row_sum(k, row) for row in rows]
-                summing, split = self, None
-                if self.dot.splits_activations:
-                    split = splitting.split_rows(k, self.dot, rows, self.taps, self.depth)
-                    summing, rows = self._over(split), [split.safe + row * split.pitch for row in range(len(rows))]
+                sum_tile = self._summer(k, rows)
                 for column, block in row_blocks(k, start, stop, self.columns, self.width, k.isa.lanes_of(self.dot)):
-                    panel = matrix + column // self.width * self.weights.panel_stride
-                    sums = summing._sum_tile(k, rows, panel, block, split)
+                    sums = sum_tile(matrix + column // self.width * self.weights.panel_stride, block)
                     self._finish(k, formula, places, column, block, sums, extra)
 
-    def _over(self, split: splitting.SplitRows) -> Product:
-        """The same product, of rows that lie in scratch memory."""
+    def _summer(self, k: Kernel, rows: list[Pointer]) -> Callable[[Pointer, Block], list[list[Value]]]:
+        """What sums these rows with a panel. Rows that are split become those of a plain product in scratch memory."""
+        if not self.dot.splits_activations:
+            return functools.partial(self._sum_tile, k, rows, None)
+        split = splitting.split_rows(k, self.dot, rows, self.taps, self.depth)
         length = splitting.row_bytes(self.taps, self.depth)
-        return replace(self, input=Access(self.input.element, (split.pitch,)), taps=(), depth=length, span=1)
+        plain = replace(self, input=Access(self.input.element, (split.pitch,)), taps=(), depth=length, span=1)
+        return functools.partial(
+            plain._sum_tile, k, [split.safe + row * split.pitch for row in range(len(rows))], split
+        )
 
     def _row_places(self, k: Kernel, outer: list[Extent], tile: Extent) -> Iterator[list[list[Extent]]]:
         """The last tile steps back over rows that are already done, so it needs no code of its own."""
@@ -172,7 +175,7 @@ class Product(Spec):
         return {"row_sum": k.reduce("add", total.value)}
 
     def _sum_tile(
-        self, k: Kernel, rows: list[Pointer], panel: Pointer, block: Block, split: splitting.SplitRows | None
+        self, k: Kernel, rows: list[Pointer], split: splitting.SplitRows | None, panel: Pointer, block: Block
     ) -> list[list[Value]]:
         dot, lanes = self.dot, k.isa.lanes_of(self.dot)
         vectors = block.lanes // lanes
@@ -198,10 +201,7 @@ class Product(Spec):
         if dot.splits == "weights":
             self._correct(k, chains, rows, head, block)
         elif split:
-            for index in k.loop(0, split.cuts):
-                step = (split.steps + index).load().to(k.index.element)
-                rests = self._moved([split.rest] * len(rows), step * dot.depth)
-                self._take_steps(k, chains, rests, panel + step * self.weights.step_stride, block, 1)
+            self._add_rests(k, chains, split, panel, block)
         totals = [[sum((v.value for v in rest), one.value) for one, *rest in zip(*row)] for row in zip(*chains)]
         return dot.rearranged(totals)
 
@@ -213,6 +213,13 @@ class Product(Spec):
             extra = head + distance + index * (self.width + CORRECTION_WORDS)
             place = [(extra + self.width + axis).load().to(k.index.element) for axis in range(len(strides))]
             self._take_steps(k, chains, self._moved(rows, offset_of(place, strides)), extra.to("i8"), block, 1)
+
+    def _add_rests(self, k: Kernel, chains: list, split: splitting.SplitRows, panel: Pointer, block: Block) -> None:
+        """Adds the part of the activations that had to be left out."""
+        for index in k.loop(0, split.cuts):
+            step = (split.steps + index).load().to(k.index.element)
+            rests = self._moved([split.rest] * len(chains[0]), step * self.dot.depth)
+            self._take_steps(k, chains, rests, panel + step * self.weights.step_stride, block, 1)
 
     def _moved(self, rows: list[Pointer], along: Extent) -> list[Pointer]:
         if self.span > 1:
