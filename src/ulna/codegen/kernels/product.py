@@ -133,9 +133,8 @@ class Product(Spec):
         split = splitting.split_rows(k, self.dot, rows, self.taps, self.depth)
         length = splitting.row_bytes(self.taps, self.depth)
         plain = replace(self, input=Access(self.input.element, (split.pitch,)), taps=(), depth=length, span=1)
-        return functools.partial(
-            plain._sum_tile, k, [split.safe + row * split.pitch for row in range(len(rows))], split
-        )
+        safe = [split.safe + row * split.pitch for row in range(len(rows))]
+        return functools.partial(plain._sum_tile, k, safe, split)
 
     def _row_places(self, k: Kernel, outer: list[Extent], tile: Extent) -> Iterator[list[list[Extent]]]:
         """The last tile steps back over rows that are already done, so it needs no code of its own."""
