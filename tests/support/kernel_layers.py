@@ -165,8 +165,8 @@ def large_tensors(d):
             x, keys, values = (d.real((batch, 3, length, 8), "float32") for _ in range(3))
             scores = d.add(MatMul(), x, d.add(Transpose((0, 1, 3, 2)), keys))
             y = d.add(MatMul(), d.add(Softmax(3), scores), values)
-        case _:
-            y = _convolved(d, d.real((batch, d.between(77, 83), d.between(77, 83), 16), kind), same, 24)
+        case _:  # Where bytes multiply quickly, only floats take the transform.
+            y = _convolved(d, d.real((batch, d.between(77, 83), d.between(77, 83), 16), "float32"), same, 24)
     d.output(y, SUMS)
 
 
