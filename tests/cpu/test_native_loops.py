@@ -68,6 +68,15 @@ def test_many_rows_are_collected_block_by_block(native_calls):
     assert native_calls.call_count > 2
 
 
+def test_read_only_and_strided_inputs_are_left_alone(native_calls):
+    (feed,) = feeds(12, 4)
+    feed["x"], feed["z"] = feed["x"][::2], feed["z"][:6]
+    feed["z"].flags.writeable = False
+    before = {name: array.copy() for name, array in feed.items()}
+    assert_agrees(loop("p = Add (a, z) \n q = Mul (b, x) \n r = Neg (a)"), feed)
+    assert native_calls.called and all(np.array_equal(feed[name], before[name]) for name in feed)
+
+
 def test_the_limit_on_turns_is_exact():
     model = ulna.load(loop("p = Add (a, b) \n q = Neg (b) \n r = Neg (a)"), limits=ulna.Limits(iterations=10))
     allowed, refused = feeds(4, 10, 11)

@@ -144,7 +144,7 @@ class Staging(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """One turn of a loop whose body is a segment. All arrays are aligned and C-contiguous.
+    """One turn of a loop whose body is a segment. All arrays are aligned, writable and C-contiguous.
 
     The segment runs from `inputs` to `outputs`. Then the `rows` are collected, and each of `copies` is made from its
     first array to its second. The loop goes on while `flag` holds.

@@ -137,7 +137,6 @@ class Binding:
 
     def repeat(self, turn: Turn, stacks: Sequence[NDArray], most: int) -> int:
         arrays, most = [*turn.inputs, *turn.outputs], min(most, self._plan.most_turns)
-        assert [(array.shape, array.dtype) for array in arrays] == self._types
         words = [self._executable.leader_address, address_of(self._job), libc_address("memmove"), address_of(turn.flag)]
         words += [len(stacks) + len(turn.copies), most, 0]
         for row, stack in zip(turn.rows, stacks):
@@ -149,7 +148,7 @@ class Binding:
             self._pool.wake(self._threads)
         try:
             for number, array in enumerate(arrays):
-                self._bases[number] = address_of(array)
+                arrays[number] = self._lend(number, array)
             if status := self._executable.repeat(address_of(loop)):
                 self._fail(status)
         finally:
