@@ -10,10 +10,9 @@ from ulna.codegen.isa import Isa
 from ulna.codegen.isa.arm import WITHOUT_NEON
 from ulna.codegen.kernel import Kernel, Spec
 from ulna.codegen.kernels.detection import Detection
-from ulna.codegen.values import Pointer, Value
+from ulna.codegen.values import CACHE_LINE, Pointer, Value
 from ulna.errors import UnsupportedError
 from ulna.native.compiler import compile_module
-from ulna.native.memory import CACHE_LINE
 
 # LLVM would take the weights as text of three times their size. So it compiles zeros that follow this mark, and
 # the weights are then written over them in the object file. As `externally_initialized`, they are not relied on.

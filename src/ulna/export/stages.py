@@ -15,11 +15,10 @@ import numpy as np
 from ulna.backends.cpu.executable import CpuExecutable
 from ulna.codegen.driver import Job
 from ulna.codegen.function import POINTER, Function
-from ulna.codegen.values import Extent, Pointer, Type
+from ulna.codegen.values import CACHE_LINE, Extent, Pointer, Type
 from ulna.export.module import Module, symbol
 from ulna.ir.graph import Tensor
 from ulna.ir.sizes import Sizes
-from ulna.native.memory import CACHE_LINE
 from ulna.ops.control import If, Loop
 from ulna.runtime.program import Program, Stage
 

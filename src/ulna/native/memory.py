@@ -7,7 +7,7 @@ from ctypes import addressof, c_char
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-CACHE_LINE = 64
+from ulna.codegen.values import CACHE_LINE
 
 
 def address_of(array: NDArray) -> int:

@@ -180,22 +180,29 @@ def _reshaped_operand(draft: Draft, operand: Tensor, shape: Shape, original: Sha
     return None
 
 
+def _grouped_picture(x: Tensor) -> Tensor | None:
+    """The channel-last picture of which `x` is [batch, groups, each group's channels and pixels], if there is one."""
+    moved = source(x) if maker(x, Reshape) else x
+    first = maker(moved, Transpose)
+    if not first or x.rank != 3 or moved.rank < 3:
+        return None
+    picture, (batch, groups, _), channels = source(moved), x.shape, moved.shape[1]
+    if first.permutation != (0, moved.rank - 1, *range(1, moved.rank - 1)) or moved.shape[0] != batch:
+        return None
+    if not is_fixed((groups, channels)) or 0 in (groups, channels) or channels % groups:
+        return None
+    if maker(picture, Reshape) and (whole := source(picture)).shape[:: whole.rank - 1 or 1] == (batch, channels):
+        picture = whole  # Its pixels were merged into one axis as the transpose sank.
+    return picture if picture.rank >= 3 and _is_channel_last(picture) else None
+
+
 @rule(Normalize)
 def normalize_channel_last(draft: Draft, node: Node, op: Normalize) -> Tensor | None:
     """Instance and group normalization of a picture, spelled in the layout that the convolutions have."""
     (x,) = node.inputs
-    moved = source(x) if maker(x, Reshape) else x
-    first = maker(moved, Transpose)
-    if not first or op.kind != "layer" or not is_wide_float(x) or x.rank != 3 or moved.rank < 3:
+    if op.kind != "layer" or not is_wide_float(x) or not (picture := _grouped_picture(x)):
         return None
-    picture, (batch, groups, _) = source(moved), x.shape
-    if maker(picture, Reshape) and (whole := source(picture)).shape[:: whole.rank - 1 or 1] == moved.shape[:2]:
-        picture = whole
-    channels, is_first = moved.shape[1], first.permutation == (0, moved.rank - 1, *range(1, moved.rank - 1))
-    if not is_first or moved.shape[0] != batch or not is_fixed((groups, channels)) or not _is_channel_last(picture):
-        return None
-    if picture.rank < 3 or 0 in (groups, channels) or channels % groups:
-        return None
+    (batch, groups, _), channels = x.shape, picture.shape[-1]
 
     def group_means(values: Tensor) -> Tensor:
         # Line by line first, which threads can share and which keeps each sum short.

@@ -24,11 +24,14 @@ if TYPE_CHECKING:
 _LOOK_UP_WEIGHT = 18  # as `weight_of` counts, with the conversions around it
 
 
-def look_up(scheduler: Scheduler, key: Hashable, make: Callable[[], NDArray], x: Tensor, output: Tensor) -> Expr:
-    """`make` gives the stored output for each value of `x`, lowest first. Most activations are just a clamp."""
+def look_up(
+    scheduler: Scheduler, key: Hashable, make: Callable[[], NDArray], x: Tensor, value: Expr, output: Tensor
+) -> Expr:
+    """`value` is the expression of `x`, and `make` gives the stored output for each one it can be, lowest first."""
     first, last = value_range(x)
 
     def analyse() -> Any:
+        """Most activations are just a clamp."""
         table = make().astype(np.int32) - Storage.declared(output.type).offset
         low, high = int(table[0]), int(table[-1])
         if np.array_equal(table, np.minimum(np.maximum(np.arange(first, last + 1), low), high)):
@@ -37,7 +40,7 @@ def look_up(scheduler: Scheduler, key: Hashable, make: Callable[[], NDArray], x:
         stored = scheduler.constant((table + storage.offset).astype(dtype_of(storage.element)))
         return stored._replace(storage=storage).restrided((), ())
 
-    found, value = scheduler.shared(key, analyse), scheduler.expression(x)
+    found = scheduler.shared(key, analyse)
     return load(found, value - first) if isinstance(found, View) else clamp(value, *found)
 
 
@@ -72,9 +75,10 @@ class Tabulator:
         self._chains[output] = chain
         if len(chain.nodes) == 1 or not _is_byte(output):
             return spelled
-        if weight_of(spelled) - weight_of(scheduler.expression(chain.root)) <= _LOOK_UP_WEIGHT:
+        root = scheduler.expression(chain.root)
+        if weight_of(spelled) - weight_of(root) <= _LOOK_UP_WEIGHT:
             return spelled
-        return look_up(scheduler, output, chain.table, chain.root, output)
+        return look_up(scheduler, output, chain.table, chain.root, root, output)
 
     def _chain(self, node: Node) -> _Chain | None:
         varying = [tensor for tensor in node.inputs if tensor.value is None or tensor.value.size != 1]

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ulna.backends.common.schedule import KernelCall
 from ulna.backends.common.views import Buffer
 from ulna.codegen.blocks import count_lanes
-from ulna.codegen.kernels.bands import CACHE_LINE, Banded, Operand, Part
+from ulna.codegen.kernels.bands import Banded, Operand, Part
+from ulna.codegen.values import CACHE_LINE
 from ulna.ir.sizes import Shape, Size, bounds
 
 

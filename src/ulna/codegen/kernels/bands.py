@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ulna.codegen.kernel import Kernel, Spec, count_of, offset_of
-from ulna.codegen.values import Extent, Pointer
+from ulna.codegen.values import CACHE_LINE, Extent, Pointer
 from ulna.ir.sizes import larger, product
 
-CACHE_LINE = 64
 _BANDS_AHEAD = 2  # A window has already read into the next.
 _UNROLLED_BYTES = 1024
 
@@ -75,27 +74,24 @@ class Banded(Spec):
                 [at + offset_of([*outer, first], operand.strides) for at, operand in zip(buffers, part.operands)]
                 for part, buffers in zip(self.parts, starts)
             ]
+            streams = [
+                (at, self.rows * operand.strides[-1])
+                for part, buffers in zip(self.parts, moved)
+                for at, operand in zip(buffers, part.operands)
+                if operand.is_stream
+            ]
             for index, (part, buffers) in enumerate(zip(self.parts, moved)):
                 tiles = (first, k.smaller(first + self.rows, length)) if part.spans_grid else (0, part.spec.tiles)
-                for each in self._prefetching(k, moved) if index == self.busiest and self._has_streams else [tiles]:
+                for each in _prefetching(k, part.spec.tiles, streams) if streams and index == self.busiest else [tiles]:
                     k.inline(part.spec, buffers, k.scratch + self.window_bytes, *each)
 
-    @property
-    def _has_streams(self) -> bool:
-        return any(operand.is_stream for part in self.parts for operand in part.operands)
 
-    def _prefetching(self, k: Kernel, buffers: list[list[Pointer]]) -> Iterator[tuple[Extent, Extent]]:
-        """The busiest part's tiles one by one, each with its share of a later band."""
-        tiles = self.parts[self.busiest].spec.tiles
-        for tile in k.loop(0, tiles):
-            for part, starts in zip(self.parts, buffers):
-                for at, operand in zip(starts, part.operands):
-                    if operand.is_stream:
-                        band_bytes = self.rows * operand.strides[-1]
-                        share = count_of(band_bytes, tiles * CACHE_LINE) * CACHE_LINE
-                        ahead = at + _BANDS_AHEAD * band_bytes + tile * share
-                        for line in (
-                            range(0, share, CACHE_LINE) if share <= _UNROLLED_BYTES else k.loop(0, share, CACHE_LINE)
-                        ):
-                            (ahead + line).prefetch()
-            yield tile, tile + 1
+def _prefetching(k: Kernel, tiles: int, streams: list[tuple[Pointer, int]]) -> Iterator[tuple[Extent, Extent]]:
+    """The tiles one by one, each with its share of a later band. A stream is its band's start and bytes."""
+    for tile in k.loop(0, tiles):
+        for at, band_bytes in streams:
+            share = count_of(band_bytes, tiles * CACHE_LINE) * CACHE_LINE
+            ahead = at + _BANDS_AHEAD * band_bytes + tile * share
+            for line in (range if share <= _UNROLLED_BYTES else k.loop)(0, share, CACHE_LINE):
+                (ahead + line).prefetch()
+        yield tile, tile + 1

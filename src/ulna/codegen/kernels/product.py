@@ -12,7 +12,7 @@ from ulna.codegen.function import Variable
 from ulna.codegen.isa import Dot, Isa
 from ulna.codegen.kernel import Kernel, Spec, count_of, offset_of
 from ulna.codegen.kernels import splitting
-from ulna.codegen.values import Extent, Pointer, Value, bytes_of
+from ulna.codegen.values import CACHE_LINE, Extent, Pointer, Value, bytes_of
 from ulna.ir.sizes import product
 
 _UNROLLED_PRODUCTS = 40  # vector steps in a loop's body: enough to hide the loop, few enough to compile quickly
@@ -254,7 +254,7 @@ class Product(Spec):
     def _load_weights(self, k: Kernel, at: Pointer, block: Block) -> list[Value]:
         lanes, depth = k.isa.lanes_of(self.dot), self.dot.depth
         if self.weights.is_packed:
-            for line in range(0, block.lanes * depth * bytes_of(at.element), 64):
+            for line in range(0, block.lanes * depth * bytes_of(at.element), CACHE_LINE):
                 (at + (_PREFETCH_BYTES + line) // bytes_of(at.element)).prefetch()
         vectors = []
         for first in range(0, block.lanes, lanes):

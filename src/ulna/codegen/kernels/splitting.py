@@ -65,9 +65,8 @@ def mirrored_weights(steps: NDArray, first_values: NDArray) -> tuple[NDArray, ND
     """Signed weights of [columns, steps, 4] and their sums' first values, as splitting by differences needs them."""
     pattern = np.array(_MIRROR * 2, np.uint8)
     taken_off = 128 * steps.sum((1, 2), np.int32) - steps[..., 1::2].sum((1, 2), np.int32)
-    return (np.ascontiguousarray(steps).view(np.uint32) ^ pattern.view(np.uint32)).view(
-        np.int8
-    ), first_values + taken_off
+    mirrored = np.ascontiguousarray(steps).view(np.uint32) ^ pattern.view(np.uint32)
+    return mirrored.view(np.int8), first_values + taken_off
 
 
 def split_rows(k: Kernel, dot: Dot, rows: Sequence[Pointer], taps: Sequence[tuple[int, Extent]], run: int) -> SplitRows:

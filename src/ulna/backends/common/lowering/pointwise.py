@@ -79,7 +79,7 @@ def lower_unary(node: Node) -> Pointwise:
     require_computable(x, node.output)
     if op.output:
         key, table = (op, x.dtype, x.quantization), functools.partial(op.table, x.type)
-        return Pointwise(node, lambda scheduler, value: look_up(scheduler, key, table, x, node.output))
+        return Pointwise(node, lambda scheduler, value: look_up(scheduler, key, table, x, value, node.output))
     if op.function == "clamp":
         return Pointwise(node, lambda scheduler, value: clamp(value, *_clamp_bounds(x, op.parameters)))
     if op.function not in _UNARY:

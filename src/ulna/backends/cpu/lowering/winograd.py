@@ -18,7 +18,7 @@ from ulna.codegen.formula import Access
 from ulna.codegen.isa import Isa
 from ulna.codegen.kernel import count_of
 from ulna.codegen.kernels.winograd import Transform, WinogradInput, WinogradOutput
-from ulna.codegen.values import bytes_of
+from ulna.codegen.values import CACHE_LINE, bytes_of
 from ulna.ir.graph import Node, Tensor
 from ulna.ir.sizes import Size, bounds, product
 from ulna.ops.products import Conv
@@ -156,7 +156,7 @@ class WinogradConvolution(Anchor):
 
     def _planes(self, squares: Size, channels: Size, element: str) -> View:
         """Planes are an odd number of cache lines apart, so that they do not compete for the same cache sets."""
-        line, count = 64 // bytes_of(element), (self._transform.side + 2) ** 2
+        line, count = CACHE_LINE // bytes_of(element), (self._transform.side + 2) ** 2
         plane = (2 * count_of(squares * channels, 2 * line) + 1) * line
         whole = arena_view((count, plane), Storage(element), "Winograd planes")
         return whole.restrided((count, squares, channels), (plane, channels, 1))
