@@ -31,6 +31,8 @@ _FLOAT_TRANSFORMS = (Transform((0.625, 1.5)), Transform((1,)))
 _INTEGER_TRANSFORMS = (Transform((1, 2), scale=24, last=4), Transform((1,), scale=2))
 _CHUNK_BYTES = 128 << 10  # of planes, which then stay in the second-level cache
 _FEWEST_CHUNKS = 8  # so that threads can share them, and the last one's overlap costs little
+_SMALL_LAYER_BYTES = 512 << 10  # of planes
+_SMALLEST_CHUNK = 8
 _WEIGHTS_PER_PLANES = 6  # Each chunk reads all weights, which must not be more than this many times its planes.
 _FREE_SIDE = 40  # what a free height or width is taken to be
 _WEIGHT_BYTES_PER_CYCLE = 6  # from memory, since larger weights push a large model out of the caches
@@ -69,6 +71,15 @@ def winograd_for(node: Node, isa: Isa) -> WinogradConvolution | None:
 def _typical_squares(node: Node, side: int) -> int:
     height, width = (size if isinstance(size, int) else _FREE_SIDE for size in node.output.shape[1:3])
     return int(count_of(height, side) * count_of(width, side))
+
+
+def _even_share(squares: int, most: int) -> int:
+    """A chunk that cuts a small layer into an even number of equal parts, or 0.
+
+    Step by step, threads would hand each other half of all planes twice, which takes longer than the layer where
+    their cores share no cache.
+    """
+    return next((size for size in range(most, _SMALLEST_CHUNK - 1, -1) if squares % (2 * size) == 0), 0)
 
 
 class WinogradConvolution(Anchor):
@@ -135,8 +146,9 @@ class WinogradConvolution(Anchor):
         weight_bytes = planes * channels * outputs * bytes_of(dot.weight)
         chunk = rows * min(max(_CHUNK_BYTES // (square_bytes * rows), 2), 8)
         squares = max(bounds(self._squares[0])[0], 1) * _typical_squares(self.node, self._transform.side)
-        is_worth_it = squares >= _FEWEST_CHUNKS * chunk and weight_bytes <= _WEIGHTS_PER_PLANES * chunk * square_bytes
-        return chunk if is_worth_it else 0
+        if squares < _FEWEST_CHUNKS * chunk:
+            chunk = _even_share(squares, chunk) if squares * square_bytes <= _SMALL_LAYER_BYTES else 0
+        return chunk if weight_bytes <= _WEIGHTS_PER_PLANES * chunk * square_bytes else 0
 
     def _emit_steps(self, scheduler: Scheduler, x: View, flat: Flattened, squares: Size) -> tuple[View, View]:
         """Returns the planes before and after the products, which have room for `squares`."""
